@@ -1,0 +1,1 @@
+"""Safe, fast, reshardable checkpoints for PyTorch and PyTorch/XLA."""

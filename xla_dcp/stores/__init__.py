@@ -1,0 +1,1 @@
+"""Bytes by name, on a disk or in a bucket."""

@@ -1,0 +1,128 @@
+"""What the library asks of a place that keeps bytes by name."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from xla_dcp.errors import CheckpointError, CorruptCheckpointError, printable
+
+Bytes = bytes | bytearray | memoryview
+
+
+class StorageError(CheckpointError):
+    """The storage failed or refused. This says nothing about what it holds."""
+
+
+class ConflictError(CheckpointError):
+    """The name is taken, or another writer published it first."""
+
+
+class MissingBytesError(CorruptCheckpointError):
+    """The storage answered that the file is absent, or ends before the range asked for."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How to drive a store at its best."""
+
+    threads: int
+    request_bytes: int
+    """Neighbouring reads are merged up to this length."""
+    gap_bytes: int
+    """Reading this many unwanted bytes is cheaper than another request."""
+    read_copies: float = 0
+    """Memory that the store's client takes during a read, in multiples of its length."""
+    write_copies: float = 0
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The direct children of a folder."""
+
+    files: dict[str, int] = field(default_factory=dict)
+    """Size by name."""
+    folders: list[str] = field(default_factory=list)
+
+
+class Store(ABC):
+    """One folder. Names are single path components, and never patterns.
+
+    Every method is thread-safe, and a failure of the storage itself is a `StorageError`.
+    """
+
+    uri: str
+    """For messages: printable, and free of credentials."""
+    tuning: Tuning
+
+    @abstractmethod
+    def child(self, name: str) -> Store:
+        """The folder `name` inside this one, which need not exist."""
+
+    @abstractmethod
+    def listing(self) -> Listing:
+        """What is here now. A folder that does not exist is empty."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """The file's size, or None if there is no such file."""
+
+    @abstractmethod
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        """Fill `out` from the file, or raise `MissingBytesError`."""
+
+    @abstractmethod
+    def write(self, name: str, data: Bytes) -> None:
+        """Store a file under a name that nobody else uses. It is durable after `sync`."""
+
+    @abstractmethod
+    def write_stream(self, name: str, parts: Iterable[Bytes], *, overwrite: bool) -> None:
+        """Store a file of any length, durably. A failure leaves the name as it was.
+
+        A part's memory may be reused as soon as the next is asked for.
+        """
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def reserve(self, name: str, attempt: str) -> str:
+        """Get the ticket that `attempt` needs to publish `name`."""
+
+    @abstractmethod
+    def publish(self, name: str, parts: Sequence[Bytes], ticket: str, *, overwrite: bool) -> None:
+        """Replace `name` atomically and durably, or raise `ConflictError` for a void ticket.
+
+        A ticket is void at the latest once another attempt has published and then revoked it.
+        """
+
+    def revoke(self, name: str, attempt: str) -> None:  # noqa: B027
+        """Void an attempt's ticket. Where tickets are versions, publishing has done so already."""
+
+    def sync(self) -> None:  # noqa: B027
+        """Make earlier writes and deletions durable, where they are not so at once."""
+
+    def remove_if_empty(self) -> None:  # noqa: B027
+        """Remove the folder itself, where folders exist apart from their files."""
+
+    def read(self, name: str, offset: int, length: int) -> bytearray:
+        data = bytearray(length)
+        self.read_into(name, offset, memoryview(data))
+        return data
+
+    def where(self, name: str) -> str:
+        """A file's URI, for messages."""
+        return f"{self.uri.rstrip('/')}/{printable(name)}"
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether `name` can only mean a direct child of a folder."""
+    return name not in ("", ".", "..") and not any(c in name for c in "/\\\0")
+
+
+def require_plain_name(name: str, uri: str) -> str:
+    if not is_plain_name(name):
+        raise CorruptCheckpointError(f"the file name {name!r} points outside {uri}")
+    return name

@@ -1,0 +1,186 @@
+"""A folder on a local disk, NFS or a FUSE mount. fsspec's own never calls fsync."""
+
+from __future__ import annotations
+
+import errno
+import os
+import secrets
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from xla_dcp.errors import printable
+from xla_dcp.stores.base import (
+    Bytes,
+    ConflictError,
+    Listing,
+    MissingBytesError,
+    StorageError,
+    Store,
+    Tuning,
+    require_plain_name,
+)
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
+
+
+class LocalStore(Store):
+    tuning = Tuning(threads=4, request_bytes=4 << 20, gap_bytes=64 << 10)
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.uri = printable(path)
+
+    def child(self, name: str) -> LocalStore:
+        return LocalStore(self._path_of(name))
+
+    def listing(self) -> Listing:
+        found = Listing()
+        with self._reporting("list"), suppress(*_ABSENT), os.scandir(self.path) as entries:
+            for entry in entries:
+                # Another process may delete an entry between the listing and the stat.
+                with suppress(FileNotFoundError):
+                    if entry.is_dir():
+                        found.folders.append(entry.name)
+                    else:
+                        found.files[entry.name] = entry.stat().st_size
+        return found
+
+    def size(self, name: str) -> int | None:
+        with self._reporting("look up", name), suppress(*_ABSENT):
+            status = os.stat(self._path_of(name))
+            return status.st_size if stat.S_ISREG(status.st_mode) else None
+        return None
+
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        with self._reporting("read", name):
+            try:
+                with open(self._path_of(name), "rb", buffering=0) as file:
+                    file.seek(offset)
+                    rest = out
+                    while rest.nbytes and (count := file.readinto(rest)):
+                        rest = rest[count:]
+            except (*_ABSENT, IsADirectoryError):
+                raise MissingBytesError(f"{self.where(name)} is missing") from None
+        if rest.nbytes:
+            raise MissingBytesError(f"{self.where(name)} ends before byte {offset + out.nbytes}")
+
+    def write(self, name: str, data: Bytes) -> None:
+        with self._reporting("write", name):
+            _make_folder(self.path)
+            _write_durably(self._path_of(name), [data], "wb")
+
+    def write_stream(self, name: str, parts: Iterable[Bytes], *, overwrite: bool) -> None:
+        attempt = secrets.token_hex(8)
+        ticket = self.reserve(name, attempt)
+        try:
+            self._publish(name, parts, ticket, overwrite)
+        finally:
+            self.revoke(name, attempt)
+
+    def delete(self, name: str) -> None:
+        with self._reporting("delete", name), suppress(*_ABSENT):
+            os.unlink(self._path_of(name))
+
+    def reserve(self, name: str, attempt: str) -> str:
+        # The ticket is the file that will be renamed into place, so deleting it fences its
+        # owner off without locks, which network file systems do not all have.
+        ticket = _ticket_name(name, attempt)
+        with self._reporting("write", ticket):
+            _make_folder(self.path)
+            open(self._path_of(ticket), "xb").close()
+        return ticket
+
+    def publish(self, name: str, parts: Sequence[Bytes], ticket: str, *, overwrite: bool) -> None:
+        self._publish(name, parts, ticket, overwrite)
+
+    def revoke(self, name: str, attempt: str) -> None:
+        self.delete(_ticket_name(name, attempt))
+
+    def sync(self) -> None:
+        with self._reporting("sync"), suppress(*_ABSENT):
+            _sync_folder(self.path)
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
+
+    def _publish(self, name: str, parts: Iterable[Bytes], ticket: str, overwrite: bool) -> None:
+        pending, final = self._path_of(ticket), self._path_of(name)
+        with self._reporting("write", name):
+            try:
+                _write_durably(pending, parts, "r+b")
+                (os.replace if overwrite else _rename_exclusively)(pending, final)
+            except FileNotFoundError:
+                raise ConflictError(f"another writer got to {self.where(name)} first") from None
+            except FileExistsError:
+                raise ConflictError(f"{self.where(name)} exists already") from None
+            _sync_folder(self.path)
+
+    def _path_of(self, name: str) -> str:
+        return os.path.join(self.path, require_plain_name(name, self.uri))
+
+    @contextmanager
+    def _reporting(self, verb: str, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            place = self.where(name) if name else self.uri
+            raise StorageError(f"cannot {verb} {place}: {error.strerror or error}") from error
+
+
+def _ticket_name(name: str, attempt: str) -> str:
+    return f"{name}.{attempt}.pending"
+
+
+def _write_durably(path: str, parts: Iterable[Bytes], mode: str) -> None:
+    # Written in order and closed before it counts, which is what gcsfuse needs.
+    with open(path, mode) as file:
+        for part in parts:
+            file.write(part)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _rename_exclusively(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        # Without hard links (gcsfuse) there is no atomic way.
+        if os.path.lexists(target):
+            raise FileExistsError(target) from None
+        os.replace(source, target)
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(source)
+
+
+def _make_folder(path: str) -> None:
+    """Like `os.makedirs`, but the new folders survive a power cut."""
+    if os.path.isdir(path):
+        return
+    parent = os.path.dirname(path)
+    if not os.path.lexists(parent):
+        _make_folder(parent)
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise NotADirectoryError(errno.ENOTDIR, "a file is in the folder's place") from None
+    _sync_folder(parent)
+
+
+def _sync_folder(path: str) -> None:
+    if os.name == "nt":  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
