@@ -126,3 +126,14 @@ def require_plain_name(name: str, uri: str) -> str:
     if not is_plain_name(name):
         raise CorruptCheckpointError(f"the file name {name!r} points outside {uri}")
     return name
+
+
+def ticket_name(name: str, attempt: str) -> str:
+    """The ticket's file, on stores where a ticket is a file."""
+    return f"{name}.{attempt}.pending"
+
+
+def flat(data: Bytes) -> memoryview:
+    """The same memory, indexed by byte."""
+    view = memoryview(data)
+    return view.cast("B") if view.nbytes else memoryview(bytearray())

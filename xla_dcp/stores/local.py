@@ -18,11 +18,17 @@ from xla_dcp.stores.base import (
     StorageError,
     Store,
     Tuning,
+    flat,
     require_plain_name,
+    ticket_name,
 )
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
+
+
+class _SourceFailed(Exception):
+    """Carries the caller's own OSError past the handlers for ours."""
 
 
 class LocalStore(Store):
@@ -56,9 +62,10 @@ class LocalStore(Store):
     def read_into(self, name: str, offset: int, out: memoryview) -> None:
         with self._reporting("read", name):
             try:
-                with open(self._path_of(name), "rb", buffering=0) as file:
-                    file.seek(offset)
-                    rest = out
+                with open(self._path_of(name), "rb", 0, opener=_open_without_waiting) as file:
+                    # A damaged index may hold an offset that `seek` cannot even take.
+                    file.seek(min(offset, os.fstat(file.fileno()).st_size))
+                    rest = flat(out)
                     while rest.nbytes and (count := file.readinto(rest)):
                         rest = rest[count:]
             except (*_ABSENT, IsADirectoryError):
@@ -75,9 +82,12 @@ class LocalStore(Store):
         attempt = secrets.token_hex(8)
         ticket = self.reserve(name, attempt)
         try:
-            self._publish(name, parts, ticket, overwrite)
+            self._publish(name, _shielded(parts), ticket, overwrite)
+        except _SourceFailed as carrier:
+            raise carrier.args[0] from None
         finally:
-            self.revoke(name, attempt)
+            with suppress(StorageError):
+                self.revoke(name, attempt)
 
     def delete(self, name: str) -> None:
         with self._reporting("delete", name), suppress(*_ABSENT):
@@ -86,7 +96,7 @@ class LocalStore(Store):
     def reserve(self, name: str, attempt: str) -> str:
         # The ticket is the file that will be renamed into place, so deleting it fences its
         # owner off without locks, which network file systems do not all have.
-        ticket = _ticket_name(name, attempt)
+        ticket = ticket_name(name, attempt)
         with self._reporting("write", ticket):
             _make_folder(self.path)
             open(self._path_of(ticket), "xb").close()
@@ -96,7 +106,7 @@ class LocalStore(Store):
         self._publish(name, parts, ticket, overwrite)
 
     def revoke(self, name: str, attempt: str) -> None:
-        self.delete(_ticket_name(name, attempt))
+        self.delete(ticket_name(name, attempt))
 
     def sync(self) -> None:
         with self._reporting("sync"), suppress(*_ABSENT):
@@ -111,7 +121,7 @@ class LocalStore(Store):
         with self._reporting("write", name):
             try:
                 _write_durably(pending, parts, "r+b")
-                (os.replace if overwrite else _rename_exclusively)(pending, final)
+                _rename(pending, final, overwrite)
             except FileNotFoundError:
                 raise ConflictError(f"another writer got to {self.where(name)} first") from None
             except FileExistsError:
@@ -130,10 +140,6 @@ class LocalStore(Store):
             raise StorageError(f"cannot {verb} {place}: {error.strerror or error}") from error
 
 
-def _ticket_name(name: str, attempt: str) -> str:
-    return f"{name}.{attempt}.pending"
-
-
 def _write_durably(path: str, parts: Iterable[Bytes], mode: str) -> None:
     # Written in order and closed before it counts, which is what gcsfuse needs.
     with open(path, mode) as file:
@@ -141,6 +147,35 @@ def _write_durably(path: str, parts: Iterable[Bytes], mode: str) -> None:
             file.write(part)
         file.flush()
         os.fsync(file.fileno())
+
+
+def _shielded(parts: Iterable[Bytes]) -> Iterator[Bytes]:
+    try:
+        yield from parts
+    except OSError as error:
+        raise _SourceFailed(error) from None
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    # Opening a named pipe would otherwise block for ever.
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
+def _rename(source: str, target: str, overwrite: bool) -> None:
+    ours = _identity(source)
+    try:
+        (os.replace if overwrite else _rename_exclusively)(source, target)
+    except (FileNotFoundError, FileExistsError):
+        # NFS repeats a call whose reply was lost, and the repeat fails on the first one's work.
+        if _identity(target) != ours:
+            raise
+        with suppress(FileNotFoundError):
+            os.unlink(source)
+
+
+def _identity(path: str) -> tuple[int, int, int]:
+    status = os.lstat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _rename_exclusively(source: str, target: str) -> None:
@@ -176,7 +211,10 @@ def _make_folder(path: str) -> None:
 def _sync_folder(path: str) -> None:
     if os.name == "nt":  # Windows cannot open a folder.
         return
-    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # A shared parent folder may allow writing but not reading.
+        return
     try:
         os.fsync(descriptor)
     except OSError as error:

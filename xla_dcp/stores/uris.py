@@ -11,13 +11,14 @@ from urllib.parse import unquote
 from xla_dcp.errors import CheckpointError
 from xla_dcp.stores.base import Store
 from xla_dcp.stores.local import LocalStore
+from xla_dcp.stores.redaction import public_uri, split_query
 
 Uri = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _FILE_SCHEME = re.compile(r"(file|local):(//(localhost(?=/))?|(?=/))", re.IGNORECASE)
-_COLLAPSED_BUCKET = re.compile(r"(gs|gcs|s3):/(?!/)")
+_COLLAPSED_BUCKET = re.compile(r"^(gs|gcs|s3|s3a|memory):/(?!/)", re.IGNORECASE)
 
 
 def open_store(uri: Uri, storage_options: StorageOptions = None) -> Store:
@@ -35,9 +36,10 @@ def split(uri: Uri) -> tuple[str, str]:
     text = normalize(uri)
     if not _SCHEME.match(text):
         return os.path.split(text)
-    scheme, separator, path = text.rpartition("://")
+    whole, query = split_query(text)
+    scheme, separator, path = whole.rpartition("://")
     parent, slash, name = path.rpartition("/")
-    return (scheme + separator + parent, name) if slash else (text, "")
+    return (scheme + separator + parent + query, name) if slash else (text, "")
 
 
 def normalize(uri: Uri) -> str:
@@ -47,14 +49,19 @@ def normalize(uri: Uri) -> str:
     # A path object for a bucket (universal_pathlib) keeps its scheme only in its text.
     text = str(uri) if _SCHEME.match(str(uri)) else os.fsdecode(uri)
     if not text.strip() or "\0" in text:
-        raise CheckpointError(f"{text!r} is not a path or a URI")
+        raise CheckpointError(f"'{public_uri(text)}' is not a path or a URI")
+    # A space pasted before "gs://" must not make it a local folder.
+    text = text.strip() if _SCHEME.match(text.strip()) else text
     # pathlib turns "gs://bucket" into "gs:/bucket", which must not become a local folder.
-    text = _COLLAPSED_BUCKET.sub(r"\1://", text, 1) if _COLLAPSED_BUCKET.match(text) else text
+    text = _COLLAPSED_BUCKET.sub(r"\1://", text)
     if prefix := _FILE_SCHEME.match(text):
         text = _decode_file_uri(text[prefix.end() :])
+        if not text:
+            raise CheckpointError(f"{prefix[0]!r} names no folder")
     elif _SCHEME.match(text):
-        scheme, separator, path = text.partition("://")
-        return scheme.lower() + separator + path.rstrip("/") if separator else text
+        whole, query = split_query(text)
+        scheme, separator, path = whole.partition("://")
+        return scheme.lower() + separator + path.rstrip("/") + query if separator else text
     return os.path.abspath(os.path.expanduser(text))
 
 

@@ -1,0 +1,485 @@
+"""A strict, threaded, in-memory server for GCS's JSON API, with faults on demand.
+
+python -m tests.support.gcs_server --port 0 --latency 0.03 --stream-bytes-per-second 25e6
+"""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import itertools
+import json
+import random
+import re
+import socket
+import struct
+import threading
+import time
+from collections import Counter
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import google_crc32c
+import numpy as np
+
+BUCKET = "bucket"
+PASSING_FAULTS = (
+    *("429", "503", "410", "499"),
+    *("reset", "stall", "short_body", "lost_reply", "damaged_upload"),
+)
+# Any other status works too. "outage" resets connections; "damaged_download" flips a bit.
+OTHER_FAULTS = ("403", "outage", "damaged_download", "partial_part")
+
+_QUANTUM = 256 << 10
+_STEP = 1 << 20
+_PATH = re.compile(
+    r"(?P<api>/upload|/download)?/storage/v1/b/(?P<bucket>[^/]+)"
+    r"(?:(?P<layout>/storageLayout)|(?P<objects>/o/?)(?P<name>(?<=/)[^/]+)?"
+    r"(?:/(?P<verb>rewriteTo|moveTo)(?:/b/[^/]+)?/o/(?P<to>[^/]+))?)?/?"
+)
+_TIME = "2025-01-01T00:00:00.000Z"
+
+
+class Refusal(Exception):
+    def __init__(self, status, message):
+        self.reply = (status, {}, {"error": {"code": status, "message": message}})
+
+
+@dataclass
+class Request:
+    kind: str
+    """upload, download, stat, list, delete, start (of a resumable upload), part, cancel,
+    layout, bucket, rewriteTo or moveTo."""
+    method: str
+    bucket: str
+    name: str
+    query: dict
+    headers: dict
+    to: str = ""
+    fault: str | None = None
+    size: int = 0
+    """Bytes of the object that went either way."""
+
+
+@dataclass
+class Object:
+    data: bytes | memoryview
+    generation: int
+    crc32c: str
+    metadata: dict
+    written_at: float = field(default_factory=time.monotonic)
+
+
+@dataclass
+class _Session:
+    request: Request
+    resource: dict
+    data: bytearray = field(default_factory=bytearray)
+    result: tuple | None = None
+
+
+class GcsServer(ThreadingHTTPServer):
+    """Use as a context manager. Every public attribute may be set while it runs."""
+
+    daemon_threads = True
+    request_queue_size = 512
+
+    def __init__(self, port=0, latency=0.0, stream_bytes_per_second=None):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.options = {"token": "anon", "project": "test", "endpoint_url": self.endpoint}
+        self.buckets = {BUCKET: {}}
+        self.objects = self.buckets[BUCKET]
+        self.sessions = {}
+        self.lock = threading.RLock()
+        self._numbers = itertools.count(1_700_000_000_000_000)
+        self._active = Counter()
+        self.unstall = threading.Event()
+        self.reset()
+        self.latency, self.stream_bytes_per_second = latency, stream_bytes_per_second
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.heal()
+        self.shutdown()
+        self.server_close()
+
+    def reset(self):
+        """Back to a fast, healthy server with no history. Objects stay."""
+        self.latency, self.stream_bytes_per_second = 0.0, None
+        self.page_size = 1000
+        self.seconds_between_writes = 0.0  # To one name. Real GCS wants 1.
+        self.location_type = "region"
+        self.checks_crc = True
+        self.before = None  # Called with each Request before it is served; it may block.
+        self.heal()
+        self.reset_counts()
+
+    def heal(self):
+        """Stop injecting faults, and drop the requests that are stalled."""
+        self._rules, self._rate = [], 0.0
+        stalled, self.unstall = self.unstall, threading.Event()
+        stalled.set()
+
+    def reset_counts(self):
+        self.log = []
+        self.peak = Counter()  # The most requests of each kind at once.
+
+    def inject(self, rate, seed=0, faults=PASSING_FAULTS):
+        """Fail this share of all requests."""
+        self._random, self._faults, self._rate = random.Random(seed), faults, rate
+
+    def fail(self, fault, times=1, kind=None, name="", after=0):
+        """Fail `times` requests (None: all) of `kind` whose object's name contains `name`."""
+        turns = itertools.repeat(fault) if times is None else [fault] * times
+        self._rules.append((kind, name, itertools.chain([None] * after, turns)))
+
+    @property
+    def counts(self):
+        return Counter(request.kind for request in list(self.log))
+
+    @property
+    def bytes_read(self):
+        return sum(r.size for r in list(self.log) if r.kind == "download")
+
+    @property
+    def bytes_written(self):
+        return sum(r.size for r in list(self.log) if r.kind in ("upload", "part"))
+
+    def put(self, name, data, bucket=BUCKET, metadata=None, crc32c=None):
+        stored = Object(data, next(self._numbers), crc32c or _crc32c(data), metadata or {})
+        self.buckets[bucket][name] = stored
+        return stored
+
+    def handle_error(self, request, client_address):
+        with suppress(OSError):  # Clients hang up on stalled requests.
+            raise
+
+    @contextmanager
+    def serving(self, request):
+        with self.lock:
+            self.log.append(request)
+            self._active[request.kind] += 1
+            self.peak[request.kind] = max(self.peak[request.kind], self._active[request.kind])
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._active[request.kind] -= 1
+
+    def choose_fault(self, request):
+        with self.lock:
+            for kind, name, turns in self._rules:
+                matches = kind in (None, request.kind) and name in request.name
+                if matches and (fault := next(turns, None)):
+                    return fault
+            if self._rate and self._random.random() < self._rate:
+                has_body = request.kind in ("upload", "part")
+                apt = [fault for fault in self._faults if has_body or fault != "damaged_upload"]
+                return self._random.choice(apt) if apt else None
+        return None
+
+    def answer(self, request, resource, data):
+        crc32c = _crc32c(data) if request.kind == "upload" else None  # Outside the lock.
+        with self.lock:
+            if request.bucket not in self.buckets:
+                raise Refusal(404, "The specified bucket does not exist.")
+            if request.kind == "upload":
+                return self._commit(request, resource, data, crc32c)
+            return getattr(self, "_" + request.kind.lower())(request, resource, data)
+
+    def _bucket(self, request, *_):
+        return 200, {}, {"name": request.bucket, "locationType": self.location_type}
+
+    _layout = _bucket
+
+    def _find(self, request):
+        found = self.buckets[request.bucket].get(request.name)
+        if not found or int(request.query.get("generation", found.generation)) != found.generation:
+            raise Refusal(404, f"No such object: {request.bucket}/{request.name}")
+        return found
+
+    def _stat(self, request, *_):
+        return 200, {}, _describe(request.bucket, request.name, self._find(request))
+
+    def _download(self, request, *_):
+        data = memoryview(self._find(request).data)
+        span = re.fullmatch(r"bytes=(\d*)-(\d*)", request.headers.get("range", ""))
+        if not span:
+            return 200, {}, data
+        start = int(span[1]) if span[1] else max(len(data) - int(span[2]), 0)
+        stop = min(int(span[2]) + 1, len(data)) if span[1] and span[2] else len(data)
+        if start >= stop:
+            raise Refusal(416, "The requested range cannot be satisfied.")
+        return 206, {"Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"}, data[start:stop]
+
+    def _list(self, request, *_):
+        prefix, delimiter = request.query.get("prefix", ""), request.query.get("delimiter")
+        entries = {}
+        for name, stored in self.buckets[request.bucket].items():
+            if name.startswith(prefix):
+                cut = name.find(delimiter, len(prefix)) if delimiter else -1
+                entries[name if cut < 0 else name[: cut + 1]] = stored if cut < 0 else None
+        names = sorted(name for name in entries if name > request.query.get("pageToken", ""))
+        page = names[: min(self.page_size, int(request.query.get("maxResults", 1000)))]
+        reply = {
+            "kind": "storage#objects",
+            "items": [_describe(request.bucket, n, entries[n]) for n in page if entries[n]],
+            "prefixes": [name for name in page if not entries[name]],
+            "nextPageToken": page[-1] if len(page) < len(names) else None,
+        }
+        return 200, {}, {key: value for key, value in reply.items() if value}
+
+    def _delete(self, request, *_):
+        self._find(request)
+        self._check_precondition(request)
+        del self.buckets[request.bucket][request.name]
+        return 204, {}, b""
+
+    def _rewriteto(self, request, *_):
+        source = self._find(request)
+        stored = self.put(request.to, source.data, request.bucket, source.metadata, source.crc32c)
+        described = _describe(request.bucket, request.to, stored)
+        return 200, {}, {**described, "done": True, "resource": described}
+
+    def _moveto(self, request, *_):
+        reply = self._rewriteto(request)
+        del self.buckets[request.bucket][request.name]
+        return reply
+
+    def _start(self, request, resource, _):
+        self._check_precondition(request)
+        number = f"session{next(self._numbers)}"
+        self.sessions[number] = _Session(request, resource)
+        path = f"/upload/storage/v1/b/{request.bucket}/o?uploadType=resumable&upload_id={number}"
+        return 200, {"Location": f"http://{request.headers['host']}{path}"}, b""
+
+    def _cancel(self, request, *_):
+        self.sessions.pop(request.query["upload_id"], None)
+        return 499, {}, b""
+
+    def _part(self, request, _, data):
+        session = self.sessions.get(request.query["upload_id"])
+        if session is None:
+            raise Refusal(410, "The upload is gone.")
+        if session.result:
+            return session.result
+        total = _append(session.data, request, data)
+        if total != len(session.data):
+            return 308, {"Range": f"bytes=0-{len(session.data) - 1}"} if session.data else {}, b""
+        resource = dict(session.resource)
+        if claimed := re.search(r"crc32c=([^,]+)", request.headers.get("x-goog-hash", "")):
+            resource["crc32c"] = claimed[1]
+        session.result = self._commit(
+            session.request, resource, session.data, _crc32c(session.data)
+        )
+        session.data = None
+        return session.result
+
+    def _check_precondition(self, request):
+        current = self.buckets[request.bucket].get(request.name)
+        wanted = request.query.get("ifGenerationMatch")
+        if wanted is not None and int(wanted) != (current.generation if current else 0):
+            raise Refusal(412, "At least one of the pre-conditions you specified did not hold.")
+        return current
+
+    def _commit(self, request, resource, data, crc32c):
+        current = self._check_precondition(request)
+        if current and time.monotonic() - current.written_at < self.seconds_between_writes:
+            raise Refusal(429, "The object exceeded the rate limit for object mutation operations.")
+        if self.checks_crc and resource.get("crc32c", crc32c) != crc32c:
+            raise Refusal(400, f"Provided CRC32C doesn't match calculated CRC32C {crc32c}.")
+        stored = self.put(request.name, data, request.bucket, resource.get("metadata"), crc32c)
+        return 200, {}, _describe(request.bucket, request.name, stored)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        server = self.server
+        if self.path == "/stats":  # For a benchmark in another process. Reading them resets them.
+            totals = {"bytes_read": server.bytes_read, "bytes_written": server.bytes_written}
+            stats = {"counts": server.counts, "peak": server.peak, **totals}
+            server.reset_counts()
+            return self._send(None, 200, {}, stats)
+        request = self._parse()
+        if request is None:
+            self.close_connection = True
+            return self._send(None, *Refusal(400, "This server does not know the call.").reply)
+        with server.serving(request):
+            reply = self._serve(request)
+            if request.kind == "download" and reply:
+                return self._send(request, *reply)
+        # Counted out first, so that a client's next request never overlaps this one.
+        return self._send(request, *reply) if reply else self._reset()
+
+    do_POST = do_PUT = do_DELETE = do_GET
+
+    def _parse(self):
+        url = urlsplit(self.path)
+        path, query, method = _PATH.fullmatch(url.path), dict(parse_qsl(url.query)), self.command
+        if not path:
+            return None
+        name = unquote(path["name"] or "") or query.get("name", "")
+        if "upload_id" in query:
+            kind = "cancel" if method == "DELETE" else "part"
+            session = self.server.sessions.get(query["upload_id"])
+            name = session.request.name if session else ""
+        elif path["api"] == "/upload":
+            kind = "start" if query.get("uploadType") == "resumable" else "upload"
+        elif method != "GET":
+            kind = "delete" if method == "DELETE" and name else path["verb"]
+        elif name:
+            kind = "download" if query.get("alt") == "media" else "stat"
+        else:
+            kind = "list" if path["objects"] else "layout" if path["layout"] else "bucket"
+        headers = {key.lower(): value for key, value in self.headers.items()}
+        to = unquote(path["to"] or "")
+        return kind and Request(kind, method, path["bucket"], name, query, headers, to)
+
+    def _serve(self, request):
+        """The reply, or None to reset the connection."""
+        server, length = self.server, int(self.headers.get("Content-Length", 0))
+        body = memoryview(np.empty(length, np.uint8))
+        head = min(length, 8192)  # Holds the object's name, which the choice of fault may need.
+        self._move(body[:head], self.rfile.readinto)
+        resource, start, stop = _unwrap(request, bytes(body[:head]), length)
+        request.name = request.name or resource.get("name", "")
+        fault = request.fault = server.choose_fault(request)
+        if fault == "stall" and request.kind != "download":
+            server.unstall.wait()
+            return None
+        if fault in ("reset", "outage"):
+            return None
+        self._move(body[head:], self.rfile.readinto)
+        data = body[start:stop]
+        request.size = len(data)
+        if server.before:
+            server.before(request)
+        time.sleep(server.latency)
+        if fault == "damaged_upload" and data:
+            data[len(data) // 2] ^= 1
+        if fault == "410":
+            server.sessions.pop(request.query.get("upload_id"), None)
+        try:
+            if fault and fault.isdigit():
+                raise Refusal(int(fault), "Injected fault.")
+            reply = server.answer(request, resource, data)
+        except Refusal as refusal:
+            reply = refusal.reply
+        return None if fault == "lost_reply" else reply
+
+    def _send(self, request, status, headers, body):
+        fault, is_json = request and request.fault, isinstance(body, dict)
+        body = memoryview(json.dumps(body).encode() if is_json else body)
+        if request and request.kind == "download" and not is_json:
+            request.size = len(body)
+            if fault == "damaged_download" and body:
+                body = memoryview(bytearray(body))
+                body[len(body) // 2] ^= 1
+        self.send_response(status)
+        content_type = "application/json" if is_json else "application/octet-stream"
+        headers = {**headers, "Content-Type": content_type, "Content-Length": len(body)}
+        for key, value in headers.items():
+            self.send_header(key, value)
+        unstall = self.server.unstall
+        self.end_headers()
+        if fault in ("short_body", "stall"):
+            body, self.close_connection = body[: len(body) // 2], True
+        self._move(body, self.wfile.write)
+        if fault == "stall":
+            unstall.wait()
+
+    def _move(self, view, transfer):
+        rate, began = self.server.stream_bytes_per_second, time.monotonic()
+        step = max(min(_STEP, int(rate / 25)), 1) if rate else max(len(view), 1)
+        for start in range(0, len(view), step):
+            piece = view[start : start + step]
+            if rate:
+                time.sleep(max(began + (start + len(piece)) / rate - time.monotonic(), 0))
+            if transfer(piece) != len(piece):
+                raise ConnectionError("the client hung up")
+
+    def _reset(self):
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close_connection = True
+        self.connection.close()
+
+
+def _unwrap(request, head, length):
+    """The JSON resource of a request, and where in its body the object's bytes lie."""
+    if request.kind == "start":
+        return json.loads(head or b"{}"), 0, 0
+    if request.query.get("uploadType") != "multipart":
+        return {}, 0, length
+    boundary = re.search(r'boundary="?([^";]+)', request.headers["content-type"])[1].encode()
+    newline = b"\r\n" if head.startswith(b"--%b\r\n" % boundary) else b"\n"
+    fence = re.escape(newline + b"--" + boundary)
+    found = re.match(rb".*?%b(.*?)%b.*?%b" % (newline * 2, fence, newline * 2), head, re.S)
+    return json.loads(found[1]), found.end(), length - len(newline + boundary) - 4
+
+
+def _append(stored, request, data):
+    """Add a part to a resumable upload. Returns the object's size, once the client has said it."""
+    header = request.headers.get("content-range", f"bytes 0-{len(data) - 1}/{len(data)}")
+    span = re.fullmatch(r"bytes (?:\*|(\d+)-(-?\d+))/(\*|\d+)", header)
+    if not span or len(data) != (int(span[2]) - int(span[1]) + 1 if span[1] else 0):
+        raise Refusal(400, "Content-Range does not match the body.")
+    total = None if span[3] == "*" else int(span[3])
+    if span[1]:
+        start = int(span[1])
+        if start > len(stored):
+            raise Refusal(400, f"The offset {start} exceeds the {len(stored)} bytes uploaded.")
+        if start + len(data) != total and len(data) < _QUANTUM:
+            raise Refusal(400, f"A part must have at least {_QUANTUM} bytes, unless it is last.")
+        if request.fault == "partial_part":
+            data = data[: len(data) // 2]
+        if start + len(data) != total:  # Like GCS, keep whole quanta and report what was kept.
+            data = data[: len(data) - len(data) % _QUANTUM]
+        stored += data[len(stored) - start :]
+    return total
+
+
+def _crc32c(data):
+    crc = google_crc32c.value(np.frombuffer(data, np.uint8))
+    return base64.b64encode(crc.to_bytes(4, "big")).decode()
+
+
+def _describe(bucket, name, stored):
+    return {
+        "kind": "storage#object",
+        "bucket": bucket,
+        "name": name,
+        "size": str(len(stored.data)),
+        "generation": str(stored.generation),
+        "crc32c": stored.crc32c,
+        "metadata": stored.metadata,
+        "timeCreated": _TIME,
+        "updated": _TIME,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=f"Serve gs://{BUCKET} on loopback.")
+    parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--latency", type=float, default=0.0, help="seconds added to a request")
+    parser.add_argument("--stream-bytes-per-second", type=float)
+    args = parser.parse_args()
+    server = GcsServer(args.port, args.latency, args.stream_bytes_per_second)
+    print(server.endpoint, flush=True)
+    with suppress(KeyboardInterrupt):
+        server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,280 @@
+"""A folder in an object store, on top of single requests that may fail in any way."""
+
+from __future__ import annotations
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from xla_dcp.stores.base import (
+    Bytes,
+    ConflictError,
+    Listing,
+    MissingBytesError,
+    StorageError,
+    Store,
+    Tuning,
+    flat,
+    require_plain_name,
+)
+from xla_dcp.stores.retries import Failure, Retrier, Transient
+
+ABSENT = "absent"
+"""The version of a name that holds nothing."""
+PART_BYTES = 16 << 20
+"""One request of a stream: a multiple of GCS's 256 KiB, and above S3's least of 5 MiB."""
+SLICE_BYTES = 256 << 10
+"""Bodies are copied to the socket this much at a time."""
+_MAX_PUT_BYTES = 4 << 30  # S3 takes at most 5 GiB in one request.
+_CHANGED = "the object changed during the write"
+
+
+class PreconditionFailed(Failure):
+    """The name's version is not the one that the write required."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the server says of an object."""
+
+    size: int
+    version: str
+    checksum: str | None
+    mark: str | None
+
+    def holds(self, size: int, checksum: str | None) -> bool:
+        comparable = self.checksum is not None and checksum is not None
+        return self.size == size and (not comparable or self.checksum == checksum)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a write goes."""
+
+    key: str
+    expected: str | None
+    """The version that the name must have, or None for any."""
+    mark: str
+    """Stored with the object, so that a write whose reply was lost can recognise itself."""
+
+
+@dataclass(frozen=True)
+class Body:
+    parts: Sequence[memoryview]
+    size: int
+    checksum: str
+
+
+class Upload(ABC):
+    """An object sent in parts, invisible until `finish`. A call that failed may be repeated."""
+
+    part_bytes = PART_BYTES
+    size = 0
+    """How much `append` and `finish` have delivered."""
+    checksum: str | None = None
+    """Of the whole object, once `finish` has been called, where the store has one."""
+
+    @abstractmethod
+    def append(self, part: memoryview) -> None: ...
+
+    @abstractmethod
+    def finish(self, part: memoryview) -> Entry: ...
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+
+class Client(ABC):
+    """One bucket. Each method is one try, and a bucket that does not exist is a `Failure`."""
+
+    tuning: Tuning
+
+    @abstractmethod
+    def stat(self, key: str) -> Entry | None: ...
+
+    @abstractmethod
+    def list_page(self, prefix: str, token: str | None) -> tuple[Listing, str | None]:
+        """Whole keys and prefixes one level down, and the next page's token."""
+
+    @abstractmethod
+    def get(self, key: str, offset: int, out: memoryview) -> int | None:
+        """Read as much of the range as the object has, and say how much. None if it is absent."""
+
+    @abstractmethod
+    def checksum(self, parts: Sequence[memoryview]) -> str: ...
+
+    @abstractmethod
+    def put(self, target: Target, body: Body) -> Entry: ...
+
+    @abstractmethod
+    def upload(self, target: Target) -> Upload:
+        """Makes no request yet."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None: ...
+
+    def check_replaces_atomically(self) -> None:  # noqa: B027
+        """Refuse a kind of bucket where a failed write could destroy the object before it."""
+
+
+class BucketStore(Store):
+    def __init__(self, client: Client, retrier: Retrier, prefix: str, uri: str) -> None:
+        self._client = client
+        self._retrier = retrier
+        self._prefix = prefix
+        self.uri = uri
+        self.tuning = client.tuning
+
+    def child(self, name: str) -> BucketStore:
+        return BucketStore(self._client, self._retrier, self._key(name) + "/", self.where(name))
+
+    def listing(self) -> Listing:
+        files: dict[str, int] = {}
+        folders: set[str] = set()
+        token, skip = None, len(self._prefix)
+        while True:
+            ask = partial(self._client.list_page, self._prefix, token)
+            page, token = self._retrier.run(f"list {self.uri}", ask)
+            files.update((key[skip:], size) for key, size in page.files.items())
+            folders.update(prefix[skip:-1] for prefix in page.folders)
+            if not token:
+                # Consoles and gcsfuse mark a folder with an empty object of the folder's name.
+                files.pop("", None)
+                return Listing(files, sorted(folders - {""}))
+
+    def size(self, name: str) -> int | None:
+        entry = self._stat(name)
+        return entry.size if entry else None
+
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        if out.nbytes:
+            get = partial(self._client.get, self._key(name), offset, flat(out))
+            count = self._retrier.run(f"read {self.where(name)}", get)
+        else:  # HTTP has no empty range.
+            count = 0 if self._stat(name) else None
+        if count is None:
+            raise MissingBytesError(f"{self.where(name)} is missing")
+        if count < out.nbytes:
+            raise MissingBytesError(f"{self.where(name)} ends before byte {offset + out.nbytes}")
+
+    def write(self, name: str, data: Bytes) -> None:
+        self._put(name, [data], None)
+
+    def write_stream(self, name: str, parts: Iterable[Bytes], *, overwrite: bool) -> None:
+        self._check_bucket(name)
+        if not overwrite and self._stat(name):
+            raise self._conflict(name, ABSENT)
+        self._stream(name, parts, None if overwrite else ABSENT)
+
+    def delete(self, name: str) -> None:
+        delete = partial(self._client.delete, self._key(name))
+        self._retrier.run(f"delete {self.where(name)}", delete)
+
+    def reserve(self, name: str, attempt: str) -> str:
+        self._check_bucket(name)
+        entry = self._stat(name)
+        return entry.version if entry else ABSENT
+
+    def publish(self, name: str, parts: Sequence[Bytes], ticket: str, *, overwrite: bool) -> None:
+        self._put(name, parts, ticket if overwrite else ABSENT)
+
+    def _key(self, name: str) -> str:
+        return self._prefix + require_plain_name(name, self.uri)
+
+    def _stat(self, name: str) -> Entry | None:
+        stat = partial(self._client.stat, self._key(name))
+        return self._retrier.run(f"look up {self.where(name)}", stat)
+
+    def _check_bucket(self, name: str) -> None:
+        self._retrier.run(f"write {self.where(name)}", self._client.check_replaces_atomically)
+
+    def _conflict(self, name: str, expected: str | None) -> ConflictError:
+        if expected == ABSENT:
+            return ConflictError(f"{self.where(name)} exists already")
+        return ConflictError(f"another writer got to {self.where(name)} first")
+
+    def _put(self, name: str, parts: Sequence[Bytes], expected: str | None) -> None:
+        views = [flat(part) for part in parts]
+        size = sum(view.nbytes for view in views)
+        if size > _MAX_PUT_BYTES:
+            self._stream(name, views, expected)
+            return
+        target = Target(self._key(name), expected, secrets.token_hex(16))
+        body = Body(views, size, self._client.checksum(views))
+        attempt = self._put_once if expected is None else self._swap_once
+        if not self._retrier.run(f"write {self.where(name)}", partial(attempt, target, body)):
+            raise self._conflict(name, expected)
+
+    def _put_once(self, target: Target, body: Body) -> bool:
+        if not self._client.put(target, body).holds(body.size, body.checksum):
+            raise Transient("the server's size or checksum differs from what was sent")
+        return True
+
+    def _swap_once(self, target: Target, body: Body) -> bool:
+        # Looking first finds our own earlier try, and guards servers that ignore preconditions.
+        found = self._client.stat(target.key)
+        if found and found.mark == target.mark:
+            if found.holds(body.size, body.checksum):
+                return True
+            target = Target(target.key, found.version, target.mark)
+        elif (found.version if found else ABSENT) != target.expected:
+            return False
+        try:
+            return self._put_once(target, body)
+        except PreconditionFailed:
+            # The next try's look tells a rival from an earlier try of ours that arrived late.
+            raise Transient(_CHANGED) from None
+
+    def _stream(self, name: str, parts: Iterable[Bytes], expected: str | None) -> None:
+        target = Target(self._key(name), expected, secrets.token_hex(16))
+        upload, action = self._client.upload(target), f"write {self.where(name)}"
+        try:
+            for part, last in _regroup(parts, upload):
+                if not last:
+                    self._retrier.run(action, partial(upload.append, part))
+                elif not upload.size:
+                    self._put(name, [part], expected)
+                else:
+                    size = upload.size + part.nbytes
+                    finish = partial(self._finish_once, upload, target, part, size)
+                    if not self._retrier.run(action, finish):
+                        raise self._conflict(name, expected)
+        except BaseException:
+            # Only tidiness is at stake: the parts are invisible.
+            with suppress(StorageError):
+                self._retrier.run(f"abandon {self.where(name)}", upload.abort)
+            raise
+
+    def _finish_once(self, upload: Upload, target: Target, part: memoryview, size: int) -> bool:
+        found = self._client.stat(target.key)  # As in `_swap_once`.
+        if not found or found.mark != target.mark:
+            if target.expected not in (None, found.version if found else ABSENT):
+                return False
+            try:
+                found = upload.finish(part)
+            except PreconditionFailed:
+                raise Transient(_CHANGED) from None
+        if found.mark == target.mark and not found.holds(size, upload.checksum):
+            raise Failure("the server stored something other than what was sent")
+        return True
+
+
+def _regroup(parts: Iterable[Bytes], upload: Upload) -> Iterator[tuple[memoryview, bool]]:
+    """Cut a stream into the upload's parts, in one reused buffer, and flag the last."""
+    buffer, filled = memoryview(bytearray(upload.part_bytes)), 0
+    for part in parts:
+        rest = flat(part)
+        while rest.nbytes:
+            if filled == buffer.nbytes:
+                yield buffer, False
+                filled = 0
+                if upload.part_bytes != buffer.nbytes:
+                    buffer = memoryview(bytearray(upload.part_bytes))
+            count = min(rest.nbytes, buffer.nbytes - filled)
+            buffer[filled : filled + count] = rest[:count]
+            filled, rest = filled + count, rest[count:]
+        rest.release()  # The producer may want to resize what it lent us.
+    yield buffer[:filled], True

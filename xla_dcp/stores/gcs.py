@@ -1,0 +1,219 @@
+"""Google Cloud Storage."""
+
+from __future__ import annotations
+
+import base64
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import google_crc32c
+import numpy as np
+
+from xla_dcp.stores.base import Listing, Tuning
+from xla_dcp.stores.bucket import ABSENT, Body, Client, Entry, Target, Upload
+from xla_dcp.stores.gcs_http import Connection, Reply
+from xla_dcp.stores.ranges import range_header
+from xla_dcp.stores.retries import Failure, Retrier, Transient
+
+_MARK = "xla-dcp-write"
+_JSON = "application/json; charset=UTF-8"
+_BINARY = "application/octet-stream"
+
+
+class GcsClient(Client):
+    tuning = Tuning(
+        threads=32, request_bytes=8 << 20, gap_bytes=1 << 20, read_copies=0.1, write_copies=0.1
+    )
+
+    def __init__(self, bucket: str, options: Mapping[str, Any], retrier: Retrier) -> None:
+        self._bucket = bucket
+        self._root = f"/storage/v1/b/{quote(bucket, safe='')}"
+        self._request = Connection(options, retrier).request
+        self._layout_checked = False
+
+    def stat(self, key: str) -> Entry | None:
+        reply = self._request("GET", self._path(key), {})
+        return None if self._is_absent(reply, key) else _entry(reply)
+
+    def list_page(self, prefix: str, token: str | None) -> tuple[Listing, str | None]:
+        params = {
+            "prefix": prefix or None,
+            "delimiter": "/",
+            "pageToken": token,
+            "fields": "items(name,size),prefixes,nextPageToken",
+        }
+        page = self._in_bucket(self._request("GET", f"{self._root}/o", params)).json()
+        files = {item["name"]: int(item["size"]) for item in page.get("items", ())}
+        return Listing(files, list(page.get("prefixes", ()))), page.get("nextPageToken")
+
+    def get(self, key: str, offset: int, out: memoryview) -> int | None:
+        path, headers = "/download" + self._path(key), {"Range": range_header(offset, out)}
+        reply = self._request("GET", path, {"alt": "media"}, headers, into=(offset, out))
+        if reply.status in (200, 206, 416):
+            return reply.received
+        if self._is_absent(reply, key):
+            return None
+        raise reply.failure()
+
+    def checksum(self, parts: Sequence[memoryview]) -> str:
+        return _encode(_extend(0, parts))
+
+    def put(self, target: Target, body: Body) -> Entry:
+        # With the CRC in the request, the server refuses a damaged body instead of storing it.
+        resource = json.dumps({**_resource(target), "crc32c": body.checksum})
+        boundary = secrets.token_hex(16)
+        head = (
+            f"--{boundary}\r\nContent-Type: {_JSON}\r\n\r\n{resource}\r\n"
+            f"--{boundary}\r\nContent-Type: {_BINARY}\r\n\r\n"
+        )
+        parts = [memoryview(head.encode()), *body.parts]
+        parts.append(memoryview(f"\r\n--{boundary}--".encode()))
+        content_type = f'multipart/related; boundary="{boundary}"'
+        return _entry(self._insert(target, "multipart", content_type, parts))
+
+    def upload(self, target: Target) -> Upload:
+        return _ResumableUpload(self, target)
+
+    def delete(self, key: str) -> None:
+        reply = self._request("DELETE", self._path(key), {})
+        if reply.status not in (200, 204) and not self._is_absent(reply, key):
+            raise reply.failure()
+
+    def check_replaces_atomically(self) -> None:
+        if self._layout_checked:
+            return
+        reply = self._request("GET", f"{self._root}/storageLayout", {})
+        if reply.status == 200 and reply.json().get("locationType") == "zone":
+            raise Failure(
+                f"{self._bucket!r} is a zonal bucket, where an object is replaced before its"
+                " successor is complete; save to a regional or multi-region bucket"
+            )
+        # Emulators lack this call, and any other lasting failure will show in the next request.
+        if reply.status != 200 and isinstance(failure := reply.failure(), Transient):
+            raise failure
+        self._layout_checked = True
+
+    def _path(self, key: str) -> str:
+        return f"{self._root}/o/{quote(key, safe='')}"
+
+    def _insert(
+        self, target: Target, kind: str, content_type: str, body: Sequence[memoryview]
+    ) -> Reply:
+        generation = "0" if target.expected == ABSENT else target.expected
+        params = {"uploadType": kind, "ifGenerationMatch": generation}
+        headers = {"Content-Type": content_type}
+        reply = self._request("POST", f"/upload{self._root}/o", params, headers, body)
+        return self._in_bucket(reply)
+
+    def _in_bucket(self, reply: Reply) -> Reply:
+        if reply.status == 404:
+            raise Failure(f"there is no bucket {self._bucket!r} (HTTP 404)")
+        return reply
+
+    def _is_absent(self, reply: Reply, key: str) -> bool:
+        """A 404 may also mean that the bucket is missing, or that the endpoint is wrong."""
+        if reply.status != 404:
+            return False
+        if not reply.message().startswith("No such object"):
+            listed = self._request("GET", f"{self._root}/o", {"prefix": key, "maxResults": "1"})
+            self._in_bucket(listed).json()
+        return True
+
+
+class _ResumableUpload(Upload):
+    def __init__(self, client: GcsClient, target: Target) -> None:
+        self._client = client
+        self._target = target
+        self._session: str | None = None  # A URL that grants access by itself.
+        self._crc = 0
+        self._stored: int | None = 0  # None after a failure, until the server has been asked.
+
+    def append(self, part: memoryview) -> None:
+        self._send(part, "*", {})
+        self.size += part.nbytes
+        self._crc = _extend(self._crc, [part])
+
+    def finish(self, part: memoryview) -> Entry:
+        self.checksum = _encode(_extend(self._crc, [part]))
+        headers = {"X-Goog-Hash": f"crc32c={self.checksum}"}
+        reply = self._send(part, str(self.size + part.nbytes), headers)
+        if reply is None:
+            raise Transient("the server has every byte but did not finish the upload")
+        return _entry(reply)
+
+    def abort(self) -> None:
+        if self._session:
+            self._client._request("DELETE", self._session)
+
+    def _send(self, part: memoryview, total: str, headers: dict[str, str]) -> Reply | None:
+        """The final reply, or None if the server has the part and waits for more."""
+        end = self.size + part.nbytes
+        while True:
+            before, self._stored = self._stored, None
+            start = end if before is None else before
+            span = f"{start}-{end - 1}" if start < end else "*"
+            ask = {**headers, "Content-Range": f"bytes {span}/{total}"}
+            reply = self._client._request(
+                "PUT", self._open(), None, ask, [part[start - self.size :]]
+            )
+            if reply.status in (200, 201):
+                return reply
+            if reply.status != 308:
+                raise self._failure(reply)
+            # The server may keep less than it was sent.
+            stored = int(reply.headers.get("Range", "").partition("-")[2] or -1) + 1
+            if not self.size <= stored <= end:
+                raise Failure(f"the server has {stored} bytes of the upload, not {end}")
+            self._stored = stored
+            if stored == end:
+                return None
+            if before is not None and stored <= before:
+                raise Transient("the server kept nothing of the part")
+
+    def _open(self) -> str:
+        if self._session is None:
+            resource = memoryview(json.dumps(_resource(self._target)).encode())
+            reply = self._client._insert(self._target, "resumable", _JSON, [resource])
+            if reply.status not in (200, 201):
+                raise reply.failure()
+            self._session = reply.headers["Location"]
+        return self._session
+
+    def _failure(self, reply: Reply) -> Failure:
+        if reply.status not in (400, 404, 409, 410):
+            return reply.failure()
+        if self.size == 0 and reply.status in (404, 410):
+            self._session = None
+            return Transient(f"the server lost the upload (HTTP {reply.status})")
+        # The earlier parts are no longer in memory, so only the caller can start again.
+        return Failure(f"the upload must be started again: {reply.failure()}")
+
+
+def _resource(target: Target) -> dict[str, Any]:
+    return {
+        "name": target.key,
+        "contentType": _BINARY,
+        # A public object is otherwise served from caches for an hour after it is replaced.
+        "cacheControl": "no-store",
+        "metadata": {_MARK: target.mark},
+    }
+
+
+def _entry(reply: Reply) -> Entry:
+    found = reply.json()
+    mark = (found.get("metadata") or {}).get(_MARK)
+    return Entry(int(found["size"]), str(found["generation"]), found.get("crc32c"), mark)
+
+
+def _extend(crc: int, parts: Sequence[memoryview]) -> int:
+    for part in parts:
+        # Older releases of google-crc32c refuse a memoryview, but take an array over it.
+        crc = google_crc32c.extend(crc, np.frombuffer(part, np.uint8))
+    return crc
+
+
+def _encode(crc: int) -> str:
+    return base64.b64encode(crc.to_bytes(4, "big")).decode()

@@ -1,0 +1,240 @@
+"""A folder on any other fsspec file system, with what little all of them can do."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from glob import has_magic
+from typing import Any, TypeVar
+
+import fsspec
+
+from xla_dcp.stores.base import (
+    Bytes,
+    ConflictError,
+    Listing,
+    MissingBytesError,
+    StorageError,
+    Store,
+    Tuning,
+    flat,
+    require_plain_name,
+    ticket_name,
+)
+from xla_dcp.stores.per_process import once
+from xla_dcp.stores.redaction import public_uri, split_query
+from xla_dcp.stores.retries import Failure, Retrier, Transient, describe, failure_for
+
+T = TypeVar("T")
+
+_SLICE_BYTES = 16 << 20  # Buffered files copy what they are given, up to three times.
+
+
+class FsspecStore(Store):
+    # A reply is gathered and then joined; a body is turned into bytes and then buffered.
+    tuning = Tuning(
+        threads=8, request_bytes=8 << 20, gap_bytes=1 << 20, read_copies=2, write_copies=2
+    )
+
+    def __init__(self, uri: str, options: Mapping[str, Any], retrier: Retrier) -> None:
+        self._root, self._query = split_query(uri)
+        self._inner = ""
+        self._options = dict(options)
+        self._retrier = retrier
+        self.uri = public_uri(uri)
+
+    def child(self, name: str) -> FsspecStore:
+        child = copy.copy(self)
+        child._inner = f"{self._inner}/{require_plain_name(name, self.uri)}"
+        child.uri = self.where(name)
+        return child
+
+    def listing(self) -> Listing:
+        def list_folder(fs: Any, path: str) -> Listing:
+            found = Listing()
+            for entry in _unless_absent(lambda: fs.ls(path, detail=True)) or ():
+                whole = entry["name"].rstrip("/")
+                name = whole.rpartition("/")[2]
+                if whole.lstrip("/") == path.strip("/"):  # A file, or a marker for the folder.
+                    continue
+                if entry["type"] == "directory":
+                    found.folders.append(name)
+                else:
+                    size = entry["size"]
+                    found.files[name] = _size(fs, whole) or 0 if size is None else size
+            return found
+
+        return self._run("list", None, list_folder)
+
+    def size(self, name: str) -> int | None:
+        return self._run("look up", name, _size)
+
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        end = offset + out.nbytes
+
+        def read(fs: Any, path: str) -> None:
+            if out.nbytes:
+                data = _unless_absent(lambda: fs.cat_file(path, start=offset, end=end))
+                if data is not None and len(data) == out.nbytes:
+                    flat(out)[:] = data
+                    return
+            size = _size(fs, path)
+            if size is None:
+                raise MissingBytesError(f"{self.where(name)} is missing")
+            if out.nbytes and size < end:
+                raise MissingBytesError(f"{self.where(name)} ends before byte {end}")
+            if out.nbytes:
+                raise Transient("the reply is not as long as the range asked for")
+
+        self._run("read", name, read)
+
+    def write(self, name: str, data: Bytes) -> None:
+        whole = bytes(data)  # Some file systems refuse a memoryview, and some keep it.
+        self._run("write", None, _make_folder)
+        self._run("write", name, lambda fs, path: _pipe(fs, path, whole))
+
+    def write_stream(self, name: str, parts: Iterable[Bytes], *, overwrite: bool) -> None:
+        attempt = secrets.token_hex(8)
+        ticket = self.reserve(name, attempt)
+        try:
+            # Not into `name`: many file systems commit a half-written file when it is closed.
+            self._copy_in(ticket, parts)
+            self._move(ticket, name, overwrite)
+        finally:
+            with suppress(StorageError):
+                self.revoke(name, attempt)
+
+    def delete(self, name: str) -> None:
+        self._run("delete", name, lambda fs, path: _unless_absent(lambda: fs.rm_file(path)))
+
+    def reserve(self, name: str, attempt: str) -> str:
+        ticket = ticket_name(name, attempt)
+        self.write(ticket, b"")
+        return ticket
+
+    def publish(self, name: str, parts: Sequence[Bytes], ticket: str, *, overwrite: bool) -> None:
+        with _lock():
+            if self.size(ticket) is None:
+                raise ConflictError(f"another writer got to {self.where(name)} first")
+            self.write(ticket, b"".join(parts))
+            self._move(ticket, name, overwrite)
+
+    def revoke(self, name: str, attempt: str) -> None:
+        with _lock():
+            self.delete(ticket_name(name, attempt))
+
+    def remove_if_empty(self) -> None:
+        # Checked here, because `rmdir` is recursive on some file systems.
+        with suppress(StorageError):
+            if self.listing() == Listing():
+                self._run("remove", None, lambda fs, path: fs.rmdir(path))
+
+    def _copy_in(self, name: str, parts: Iterable[Bytes]) -> None:
+        file = self._run("write", name, lambda fs, path: fs.open(path, "wb"))
+        total = 0
+        try:
+            for part in parts:
+                with flat(part) as view:
+                    for start in range(0, view.nbytes, _SLICE_BYTES):
+                        self._once(name, file.write, bytes(view[start : start + _SLICE_BYTES]))
+                    total += view.nbytes
+        except BaseException:
+            with suppress(Exception):
+                file.close()
+            raise
+        self._once(name, file.close)
+        if self.size(name) != total:
+            raise StorageError(f"cannot write {self.where(name)}: its size is wrong afterwards")
+
+    def _move(self, source: str, name: str, overwrite: bool) -> None:
+        with _lock():
+            if not overwrite and self.size(name) is not None:
+                raise ConflictError(f"{self.where(name)} exists already")
+            fs, path = self._run("write", source, lambda fs, path: (fs, path))
+            self._run("write", name, lambda _, target: _replace(fs, path, target))
+            self.delete(source)
+
+    def _once(self, name: str, call: Callable[..., object], *args: object) -> None:
+        """For calls on an open file, which cannot safely be repeated."""
+        self._retrier.run(f"write {self.where(name)}", lambda: call(*args))
+
+    def _run(self, verb: str, name: str | None, call: Callable[[Any, str], T]) -> T:
+        leaf = "" if name is None else "/" + require_plain_name(name, self.uri)
+
+        def attempt() -> T:
+            try:
+                # fsspec keeps instances per process, so this is cheap and survives a fork.
+                fs, root = fsspec.core.url_to_fs(self._root, **self._options)
+                fs.invalidate_cache()
+                path = root.rstrip("/") + self._inner + leaf
+                path = path or fs.root_marker if root else path.lstrip("/")
+                # memory:// walks one shared dict, which fails if another thread adds to it.
+                with _lock() if fs.protocol == "memory" else nullcontext():
+                    return call(fs, path + self._query)
+            except Exception as error:
+                raise _outage_in(error) or error from None
+
+        return self._retrier.run(
+            f"{verb} {self.uri if name is None else self.where(name)}", attempt
+        )
+
+
+def _lock() -> AbstractContextManager[Any]:
+    """With no preconditions, only writers in this process can be kept apart."""
+    return once("fsspec", threading.RLock)
+
+
+def _outage_in(error: BaseException | None) -> Failure | None:
+    """Look through the causes too: some file systems turn any error into FileNotFoundError."""
+    while error is not None and not isinstance(error, Failure):
+        status = getattr(error, "status", None) or getattr(error, "status_code", None)
+        if isinstance(status, int) and status >= 400:
+            return None if status in (404, 416) else failure_for(status, describe(error))
+        by_name = {kind.__name__ for kind in type(error).__mro__}  # Spares importing aiohttp.
+        if isinstance(error, ConnectionError | TimeoutError | asyncio.TimeoutError) or (
+            by_name & {"ClientConnectionError", "ClientPayloadError", "ConnectionError"}
+        ):
+            return Transient(describe(error))
+        error = error.__cause__
+    return None
+
+
+def _unless_absent(call: Callable[[], T]) -> T | None:
+    try:
+        return call()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        if _outage_in(error):
+            raise
+        return None
+
+
+def _size(fs: Any, path: str) -> int | None:
+    # Not `isfile` or `exists`, which say False when the request fails.
+    info = _unless_absent(lambda: fs.info(path))
+    return None if info is None or info["type"] == "directory" else int(info["size"])
+
+
+def _make_folder(fs: Any, path: str) -> None:
+    # Where folders are only prefixes, `makedirs` may create a bucket for a mistyped name.
+    if not fs.async_impl:
+        with suppress(FileExistsError):
+            fs.makedirs(path, exist_ok=True)
+
+
+def _pipe(fs: Any, path: str, data: bytes) -> None:
+    fs.pipe_file(path, data)
+    fs.invalidate_cache()
+    if _size(fs, path) != len(data):
+        raise Transient("the file's size differs from what was sent")
+
+
+def _replace(fs: Any, source: str, target: str) -> None:
+    # Only a file system's own `mv` is a rename. fsspec's copies and deletes by pattern.
+    if type(fs).mv is not fsspec.AbstractFileSystem.mv and not has_magic(source + target):
+        fs.mv(source, target)
+    else:
+        fs.cp_file(source, target)
