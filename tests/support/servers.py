@@ -14,12 +14,14 @@ import time
 import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 
 from tests.support.gcs_server import BUCKET, GcsServer
 from xla_dcp.stores.uris import open_store
 
+ROOT = Path(__file__).parents[2]
 QUICK_RETRIES = {"xla_dcp_retry_seconds": 5, "xla_dcp_backoff_seconds": 0.005}
 _START_SECONDS = 60
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -122,6 +124,19 @@ def local(tmp_path):
 @pytest.fixture(params=["local", "memory", "gcs", "gcs_emulator", "minio"])
 def any_location(request):
     return request.getfixturevalue(request.param)
+
+
+@contextmanager
+def gcs_in_another_process(*arguments):
+    """For tests of memory, which must not count the server's. Yields a Location with no server."""
+    command = [sys.executable, "-m", "tests.support.gcs_server", *arguments]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            endpoint = process.stdout.readline().strip()
+            options = {"token": "anon", "project": "test", "endpoint_url": endpoint}
+            yield Location("gcs", _fresh("gs"), {**options, **QUICK_RETRIES})
+        finally:
+            process.kill()
 
 
 def free_port():

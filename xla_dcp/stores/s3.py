@@ -31,7 +31,7 @@ from xla_dcp.stores.bucket import (
     Upload,
 )
 from xla_dcp.stores.per_process import once
-from xla_dcp.stores.retries import Failure, Retrier, Transient, describe, failure_for
+from xla_dcp.stores.retries import Doubtful, Failure, Retrier, Transient, describe, failure_for
 
 _MARK = "xla-dcp-write"
 _PARTS_PER_DOUBLING = 1200  # Fits S3's largest object into its 10,000 parts.
@@ -170,6 +170,8 @@ class S3Client(Client):
             return Failure(f"there is no bucket {self._bucket!r} (HTTP 404)")
         if code in ("NoSuchKey", "404"):
             return _Missing(cause)
+        if code == "NoSuchUpload":  # Perhaps because an earlier try is just finishing it.
+            return Doubtful(cause)
         if code in _TRANSIENT_CODES:
             return Transient(cause)
         kind = {412: PreconditionFailed, 416: _BeyondEnd, 501: _Unsupported}.get(status)

@@ -1,0 +1,104 @@
+"""Forks, interpreter shutdown, interrupts and memory."""
+
+import json
+import subprocess
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.servers import ROOT, gcs_in_another_process
+from xla_dcp.stores import io_loop
+from xla_dcp.stores.bucket import PART_BYTES
+
+# One script for both, because importing a client takes seconds.
+FORK_THEN_OUTLIVE_MAIN = """
+import json, os, sys, threading, warnings
+from xla_dcp.stores.uris import open_store
+
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+uri, options = sys.argv[1], json.loads(sys.argv[2])
+store = open_store(uri, options)
+store.write("parent", b"1")
+if (child := os.fork()) == 0:
+    store.write("child", b"22")
+    sys.exit()  # Runs the exit handlers that it inherited.
+assert os.waitpid(child, 0)[1] == 0
+store.write("parent again", b"333")
+
+def late():
+    threading.main_thread().join()
+    by_name = options["endpoint_url"].replace("127.0.0.1", "localhost")  # Needs a look-up.
+    open_store(uri, {**options, "endpoint_url": by_name}).write("late", b"4444")
+
+threading.Thread(target=late).start()
+"""
+
+
+@pytest.mark.parametrize("where", ["gcs", "minio"])
+def test_a_store_works_after_a_fork_and_after_the_main_thread_ends(request, where):
+    location = request.getfixturevalue(where)
+    command = [sys.executable, "-c", FORK_THEN_OUTLIVE_MAIN, location.uri]
+    done = subprocess.run(
+        [*command, json.dumps(location.options)], cwd=ROOT, capture_output=True, timeout=120
+    )
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    assert location.store().listing().files == {
+        "parent": 1,
+        "child": 2,
+        "parent again": 3,
+        "late": 4,
+    }
+
+
+def test_an_interrupted_request_has_stopped_by_the_time_the_caller_goes_on(monkeypatch):
+    started, stopped = threading.Event(), threading.Event()
+
+    async def request(progress):
+        started.set()
+        try:
+            await io_loop.get_loop().create_future()
+        finally:
+            stopped.set()
+
+    def interrupt(_):
+        started.wait(30)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(io_loop.Progress, "idle_seconds", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        io_loop.run(request, 30)
+    assert stopped.is_set()
+
+
+def peak_of(call, count=1):
+    with ThreadPoolExecutor(count) as pool:
+        tracemalloc.start()
+        try:
+            list(pool.map(call, range(count)))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+
+def check_memory(store):
+    size, tuning = store.tuning.request_bytes, store.tuning
+    buffers = [memoryview(bytearray(size)) for _ in range(4)]
+    store.write("warm", b"1")
+    store.read("warm", 0, 1)
+    assert peak_of(lambda n: store.write(str(n), buffers[n]), 4) < 4 * size * tuning.write_copies
+    reading = peak_of(lambda n: store.read_into(str(n), 0, buffers[n]), 4)
+    assert reading < 4 * size * tuning.read_copies
+    streaming = peak_of(lambda _: store.write_stream("long", buffers * 2, overwrite=True))
+    assert streaming < 1.25 * PART_BYTES
+
+
+def test_gcs_takes_no_more_memory_than_it_declares():
+    with gcs_in_another_process() as location:
+        check_memory(location.store())
+
+
+def test_s3_takes_no_more_memory_than_it_declares(minio):
+    check_memory(minio.store())
