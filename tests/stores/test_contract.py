@@ -1,11 +1,14 @@
 """What every store promises."""
 
 import array
+import gc
 import pickle
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from xla_dcp.errors import CorruptCheckpointError
@@ -60,6 +63,19 @@ def test_any_buffer_is_taken_by_its_bytes_and_not_kept(store):
     out = array.array("i", [0] * 1000)
     store.read_into("file", 0, memoryview(out))
     assert out.tobytes() == expected
+
+
+def test_a_buffer_is_let_go_without_the_garbage_collector(store):
+    gc.disable()
+    try:
+        for call in (store.write, lambda name, view: store.read_into(name, 0, view)):
+            buffer, freed = np.zeros(500_000, np.uint8), threading.Event()
+            weakref.finalize(buffer, freed.set)
+            call("file", memoryview(buffer))
+            del buffer
+            assert freed.wait(5)
+    finally:
+        gc.enable()
 
 
 def test_ranges(store):

@@ -7,6 +7,7 @@ import google.auth.credentials
 import google.auth.exceptions
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from gcsfs.credentials import GoogleCredentials
 
 from tests.support.servers import QUICK_RETRIES, free_port
 from xla_dcp.errors import CheckpointError
@@ -135,3 +136,15 @@ def test_a_revoked_token_is_named_as_the_cause(gcs, everything_said):
     token = Token(*[google.auth.exceptions.RefreshError("invalid_grant")] * 9)
     store = open_store(gcs.uri, {**gcs.options, "token": token})
     assert "could not be renewed: RefreshError: invalid_grant" in everything_said(store.listing)
+
+
+def test_credentials_that_were_not_found_at_first_are_looked_for_again(gcs, monkeypatch):
+    found = [None, Token()]
+
+    def search(self, method=None):  # In place of the real one, which would leave this machine.
+        self.credentials = found.pop(0)
+
+    monkeypatch.setattr(GoogleCredentials, "connect", search)
+    gcs.server.fail("401")
+    assert open_store(gcs.uri, {**gcs.options, "token": None}).size("file") is None
+    assert ["authorization" in request.headers for request in gcs.server.log] == [False, True]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -93,7 +94,10 @@ class Connection:
             fs = once(self._key, self._connect)
             url, query = (path, None) if params is None else (fs._location + path, params)
             exchange = partial(_exchange, fs, method, url, query, headers, body, into)
-            return io_loop.run(exchange, self._retrier.stall_seconds)
+            reply = io_loop.run(exchange, self._retrier.stall_seconds)
+            if reply.status == 401 and self._options.get("token") is None:
+                _look_for_credentials(fs)
+            return reply
         except (aiohttp.InvalidURL, aiohttp.ClientConnectorCertificateError) as error:
             raise Failure(describe(error)) from None
         except _NETWORK_ERRORS as error:
@@ -107,6 +111,16 @@ class Connection:
         # The base class: the default one adds gRPC paths, which a fork breaks.
         ours = {"asynchronous": False, "loop": io_loop.get_loop(), "skip_instance_cache": True}
         return GCSFileSystem(**{**self._options, **ours})
+
+
+def _look_for_credentials(fs: Any) -> None:
+    """gcsfs turns anonymous for good if its first search fails, even for a passing reason."""
+    searching = once("gcs credentials", threading.Lock)
+    if fs.credentials.credentials is None and searching.acquire(blocking=False):
+        try:
+            fs.credentials.connect()
+        finally:
+            searching.release()
 
 
 def _is_passing(error: BaseException) -> bool:
