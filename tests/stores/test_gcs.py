@@ -145,6 +145,19 @@ def test_a_rival_between_the_look_and_the_write_wins(gcs, store, existed):
     assert stored(gcs, "index") == b"rival"
 
 
+def test_a_lost_reply_is_no_conflict_on_a_server_that_drops_metadata(gcs, store):
+    def drop_metadata(request):
+        for found in gcs.server.objects.values():
+            found.metadata = {}
+
+    gcs.server.before = drop_metadata
+    gcs.server.fail("lost_reply", kind="upload")
+    store.publish("index", [b"ours"], store.reserve("index", "a"), overwrite=False)
+    with pytest.raises(ConflictError):
+        store.publish("index", [b"late"], store.reserve("index", "b"), overwrite=False)
+    assert stored(gcs, "index") == b"ours"
+
+
 def test_a_ticket_is_void_once_the_object_is_deleted(gcs, store):
     store.write("index", b"old")
     ticket = store.reserve("index", "a")

@@ -221,7 +221,9 @@ class BucketStore(Store):
                 return True
             target = Target(target.key, found.version, target.mark)
         elif (found.version if found else ABSENT) != target.expected:
-            return False
+            # Where a server drops marks, only the content can show that the write was ours.
+            content = (None, body.size, body.checksum)
+            return found is not None and (found.mark, found.size, found.checksum) == content
         try:
             return self._put_once(target, body)
         except PreconditionFailed:
