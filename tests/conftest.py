@@ -1,4 +1,10 @@
+import importlib.util
 import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.workers import Workers
 
 # Set before gcsfs, s3fs or torch_xla is imported, so that none looks for a cloud metadata server.
 os.environ.update(
@@ -6,4 +12,46 @@ os.environ.update(
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
     TPU_SKIP_MDS_QUERY="1",
+    PJRT_DEVICE="CPU",
+    CPU_NUM_DEVICES="8",
 )
+
+pytest_plugins = ["tests.support.servers"]
+pytest.register_assert_rewrite("tests.support.tensors")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("xla") and importlib.util.find_spec("torch_xla") is None:
+        if os.environ.get("XLA_DCP_REQUIRE_XLA") == "1":
+            pytest.fail("torch_xla must be installed on this platform")
+        pytest.skip("torch_xla is not installed")
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+
+
+@pytest.fixture(scope="session")
+def workers():
+    """Processes whose torch_xla, if they start it, runs SPMD."""
+    pool = Workers()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def plain_xla_workers():
+    """Processes whose torch_xla runs without SPMD."""
+    pool = Workers(spmd=False)
+    yield pool
+    pool.close()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
 
 _MAX_NAMES_SHOWN = 20
+_LIBRARIES = ("xla_dcp.", "torch.", "contextlib")
 
 
 class CheckpointError(Exception):
@@ -21,6 +24,9 @@ class CorruptCheckpointError(CheckpointError):
 
 class StateMismatchError(CheckpointError):
     """The state and the checkpoint do not fit each other."""
+
+    missing: Sequence[str] = ()
+    unexpected: Sequence[str] = ()
 
 
 class CheckpointWarning(UserWarning):
@@ -39,3 +45,11 @@ def name_some(names: Iterable[str], limit: int = _MAX_NAMES_SHOWN) -> str:
     listed = list(names)
     shown = ", ".join(map(repr, listed[:limit]))
     return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"
+
+
+def warn(message: str) -> None:
+    """Give a `CheckpointWarning` that points at the caller's own line."""
+    frame, level = sys._getframe(1), 2
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CheckpointWarning, stacklevel=level)

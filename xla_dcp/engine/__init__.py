@@ -1,0 +1,1 @@
+"""Saving and reading flat keys. Every route, through any planner, ends here."""

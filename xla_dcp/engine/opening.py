@@ -1,0 +1,58 @@
+"""From a URI to the checkpoint there, or to an error that says what is there instead."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from xla_dcp.errors import CheckpointNotFoundError, name_some
+from xla_dcp.format.checkpoint import METADATA, Checkpoint
+from xla_dcp.format.commit import attempt_of
+from xla_dcp.format.index import open_index
+from xla_dcp.stores.base import Store
+from xla_dcp.stores.uris import Uri, open_store, split
+
+
+def checkpoint_store(uri: Uri, storage_options: Mapping[str, Any] | None) -> Store:
+    """The folder that `uri` means. A path to `.metadata` means the folder that holds it."""
+    parent, name = split(uri)
+    return open_store(parent if name == METADATA else uri, storage_options)
+
+
+def open_checkpoint(
+    uri: Uri, storage_options: Mapping[str, Any] | None = None, *, trusted: bool = False
+) -> Checkpoint:
+    """Opening one of our own does not import torch."""
+    store = checkpoint_store(uri, storage_options)
+    checkpoint = open_folder(store, trusted=trusted)
+    if checkpoint is None:
+        raise not_found(store)
+    return checkpoint
+
+
+def open_folder(store: Store, *, trusted: bool = False) -> Checkpoint | None:
+    """The checkpoint that a `.metadata` in `store` describes, ours or stock."""
+    if (native := open_index(store)) is not None:
+        return native
+    if (size := store.size(METADATA)) is None:
+        return None
+    from xla_dcp.format.stock_reader import open_stock
+
+    return open_stock(store, size, trusted=trusted)
+
+
+def not_found(store: Store) -> CheckpointNotFoundError:
+    listing = store.listing()
+    steps = sorted((n for n in listing.folders if n.isascii() and n.isdigit()), key=int)
+    if steps:
+        found = (
+            f"it looks like a run with the steps {', '.join(steps[-10:])}. Name one, as in "
+            f"{store.where(steps[-1])}, or use CheckpointManager"
+        )
+    elif any(map(attempt_of, listing.files)):
+        found = f"it has no {METADATA}, only the files of a save that has not finished"
+    elif names := sorted([*listing.files, *(f"{name}/" for name in listing.folders)]):
+        found = f"it has no {METADATA}, and holds {name_some(names, 8)}"
+    else:
+        found = "nothing is there"
+    return CheckpointNotFoundError(f"no checkpoint at {store.uri}: {found}")

@@ -1,0 +1,53 @@
+"""What a reader needs from a checkpoint, whichever program wrote it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from xla_dcp.errors import CorruptCheckpointError, printable
+from xla_dcp.format.chunks import Chunks, File
+from xla_dcp.format.header import Entry, Header, MalformedError
+from xla_dcp.format.tree import Tree, build_tree
+from xla_dcp.geometry.boxes import Box
+
+METADATA = ".metadata"
+Region = tuple[Entry, tuple[Box, ...]]
+
+
+class Checkpoint(ABC):
+    def __init__(self, uri: str, header: Header, files: Sequence[File]) -> None:
+        self.uri = uri
+        self.header = header
+        self.files = files
+        self.entries = {entry.key: entry for entry in header.entries}
+        self.decoded: dict[str, Any] = {}
+        """Values that came with the index, and so have no chunks."""
+
+    @abstractmethod
+    def locate(self, regions: Sequence[Region]) -> list[Chunks]:
+        """For each region, checked chunks that cover it. Every entry must hold data."""
+
+    def files_of(self, entry: Entry) -> set[int]:
+        """The places in `files` of those that hold the entry's data."""
+        return set(self.locate([(entry, (Box.whole(entry.shape),))])[0].files.tolist())
+
+    def was_replaced(self) -> bool:
+        """Whether another save has been committed here since this one was opened."""
+        return False
+
+    @cached_property
+    def tree(self) -> Tree:
+        with blaming(self.uri):
+            return build_tree(self.header.nodes, self.entries)
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except MalformedError as error:
+        raise CorruptCheckpointError(f"{where} is damaged: {printable(str(error))}") from None

@@ -1,0 +1,129 @@
+"""The commit protocol: a kill at any point leaves the old checkpoint or the new one, whole."""
+
+from __future__ import annotations
+
+import logging
+import re
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from xla_dcp.errors import CheckpointError
+from xla_dcp.format.checkpoint import METADATA
+from xla_dcp.format.chunks import checksum
+from xla_dcp.format.index import open_index
+from xla_dcp.stores.base import Bytes, ConflictError, Store
+
+_LOG = logging.getLogger("xla_dcp")
+_DATA_FILE = re.compile(r"[0-9a-f]{4}-([0-9a-f]{16})-([0-9]+)-([0-9]+)\.distcp")
+_TICKET = re.compile(r"\.metadata\.([0-9a-f]{16})\.pending")
+# Network and FUSE mounts may go on saying "not found" for a moment after another host's write.
+_VISIBILITY_WAITS = (0.0, 0.1, 0.4, 1.5, 4.0)
+
+
+def data_file_name(attempt: str, rank: int, number: int) -> str:
+    # The leading hash spreads names over a bucket's key range, and marks the file as ours.
+    stem = f"{attempt}-{rank}-{number}"
+    return f"{checksum(stem.encode()) & 0xFFFF:04x}-{stem}.distcp"
+
+
+def attempt_of(name: str) -> str | None:
+    """The attempt that made this file, or None if the name does not prove it to be ours."""
+    if match := _DATA_FILE.fullmatch(name):
+        ours = name == data_file_name(match[1], int(match[2]), int(match[3]))
+        return match[1] if ours else None
+    return match[1] if (match := _TICKET.fullmatch(name)) else None
+
+
+class Commit:
+    """The coordinator's side of one attempt. It begins before any rank writes."""
+
+    def __init__(self, store: Store, *, overwrite: bool) -> None:
+        self.attempt = secrets.token_hex(8)
+        self._store, self._overwrite = store, overwrite
+        self._may_be_live = False
+        if not overwrite and store.size(METADATA) is not None:
+            raise ConflictError(f"{store.uri} holds a checkpoint already, and overwrite is False")
+        self._ticket = store.reserve(METADATA, self.attempt)
+
+    def publish(self, files: Sequence[tuple[str, int]], metadata: Sequence[Bytes]) -> None:
+        listed = self._store.listing().files
+        self._require_visible([file for file in files if listed.get(file[0]) != file[1]])
+        self._may_be_live = True
+        try:
+            self._store.publish(METADATA, metadata, self._ticket, overwrite=self._overwrite)
+        except ConflictError:
+            # The write may have landed and been replaced since; then, too, it is not live.
+            self._may_be_live = False
+            raise
+        try:
+            sweep(self._store, [name for name in listed if attempt_of(name) != self.attempt])
+        except CheckpointError as error:
+            _LOG.warning("saved, but older files stay until the next save: %s", error)
+
+    def abandon(self) -> None:
+        """Remove what the failed attempt left, as far as the storage lets us."""
+        if self._may_be_live:
+            return
+        with suppress(CheckpointError):
+            self._store.revoke(METADATA, self.attempt)
+            names = self._store.listing().files
+            delete_files(self._store, [name for name in names if attempt_of(name) == self.attempt])
+            self._store.remove_if_empty()
+
+    def _require_visible(self, unseen: list[tuple[str, int]]) -> None:
+        waits = iter(_VISIBILITY_WAITS)
+        for name, size in unseen:
+            while (found := self._store.size(name)) != size:
+                if (wait := next(waits, None)) is None or self._was_overtaken():
+                    raise self._explain(name, size, found)
+                time.sleep(wait)
+
+    def _was_overtaken(self) -> bool:
+        """Whether another save has committed here, which removes this attempt's files."""
+        if _TICKET.fullmatch(self._ticket):
+            return self._store.size(self._ticket) is None
+        return self._store.reserve(METADATA, self.attempt) != self._ticket
+
+    def _explain(self, name: str, size: int, found: int | None) -> CheckpointError:
+        if self._was_overtaken():
+            return ConflictError(f"another save to {self._store.uri} was committed first")
+        seen = "cannot see it" if found is None else f"sees {found} of its {size} bytes"
+        return CheckpointError(
+            f"rank {name.split('-')[2]} wrote {self._store.where(name)}, but the coordinator "
+            f"{seen}: the storage is not shared. Give every host the same bucket or network mount"
+        )
+
+
+def sweep(store: Store, names: Iterable[str]) -> None:
+    """Delete those of our files that belong to no live checkpoint.
+
+    `names` must have been listed before the caller's own commit, so that every attempt among them
+    has taken its ticket. Once those are void, what is live cannot become one of the others.
+    """
+    attempts = {name: attempt for name in names if (attempt := attempt_of(name))}
+    if not attempts:
+        return
+    for attempt in set(attempts.values()):
+        store.revoke(METADATA, attempt)
+    live = open_index(store)
+    if live is None and store.size(METADATA) is not None:
+        return
+    used = {name for name, _ in live.header.files} if live else set()
+    delete_files(store, [name for name in attempts if name not in used])
+
+
+def delete_checkpoint(store: Store) -> None:
+    """Remove a checkpoint of ours and its dead attempts, and leave other files alone."""
+    names = list(store.listing().files)
+    store.delete(METADATA)
+    store.sync()
+    sweep(store, names)
+    store.remove_if_empty()
+
+
+def delete_files(store: Store, names: Sequence[str]) -> None:
+    with ThreadPoolExecutor(store.tuning.threads, "xla_dcp-delete") as pool:
+        list(pool.map(store.delete, names))

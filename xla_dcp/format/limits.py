@@ -1,0 +1,11 @@
+"""Limits far above real use. Past them, a save or a read is refused before it costs much."""
+
+MAX_DIMENSIONS = 32
+MAX_NESTING = 100
+MAX_CHUNKS = 100_000_000
+MAX_ELEMENTS = 1 << 56
+MAX_HEADER_BYTES = 256 << 20
+MAX_TABLE_BYTES = 4 << 30
+MAX_STOCK_METADATA_BYTES = 2 << 30
+MAX_BLOCK_BYTES = 16 << 20
+MAX_FRAME_BYTES = 1 << 20

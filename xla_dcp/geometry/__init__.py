@@ -1,0 +1,1 @@
+"""Boxes, byte ranges and shares: pure functions that know nothing of tensors or files."""

@@ -1,0 +1,1 @@
+"""Nested states: flattening them for a save, and filling them from a checkpoint."""

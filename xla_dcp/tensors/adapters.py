@@ -1,0 +1,189 @@
+"""Choosing the adapter for a tensor, and the placement for a new one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import ModuleType
+from typing import Any, cast
+
+import torch
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from xla_dcp import torch_private
+from xla_dcp.errors import CheckpointError
+from xla_dcp.geometry.boxes import Shape
+from xla_dcp.tensors.base import Local, Placement, Source, UnsupportedError
+from xla_dcp.tensors.cuda import CudaTensor
+from xla_dcp.tensors.dtensor import DistributedTensor, OnDeviceMesh
+from xla_dcp.tensors.pieces import Pieces
+from xla_dcp.tensors.plain import CpuTensor, DeviceTensor, MetaTensor, OnDevice, memory_identity
+from xla_dcp.tensors.staged import StagedTensor
+
+Partition = Callable[[str, Shape], Any]
+_BY_DEVICE: dict[str, Callable[[torch.Tensor], Local]] = {
+    "cpu": CpuTensor,
+    "cuda": CudaTensor,
+    "meta": MetaTensor,
+}
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+class Adapters:
+    """Makes the adapters for one save or restore, and shares between them what it learns."""
+
+    def __init__(self) -> None:
+        self.known: dict[Any, Any] = {}
+
+    def settle(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Finish pending XLA work. Every rank must call this before it adapts the tensors."""
+        if "torch_xla" in sys.modules and (lazy := [t for t in map(_core, tensors) if t.is_xla]):
+            xla_runtime().flush(lazy)
+
+    def source(self, tensor: torch.Tensor) -> Source:
+        if isinstance(tensor, StagedTensor):
+            return tensor.source
+        source = self.local(tensor)
+        source.requires_grad = tensor.requires_grad
+        source.parameter = isinstance(tensor, torch.nn.Parameter)
+        return source
+
+    def local(self, tensor: torch.Tensor) -> Local:
+        if type(tensor) not in _ORDINARY:
+            tensor = _unwrap_xla(tensor)
+            if (composite := self._composite(tensor)) is not None:
+                return composite
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            kind = (
+                "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else "sparse"
+            )
+            raise UnsupportedError(f"it is a {kind} tensor; keep its dense parts in the state")
+        if tensor.is_xla:
+            from xla_dcp.tensors import xla
+
+            return xla.adapt(tensor, self.known)
+        return _BY_DEVICE.get(tensor.device.type, DeviceTensor)(tensor)
+
+    def identity(self, tensor: torch.Tensor) -> Hashable:
+        """Equal for two tensors only if they are the same data."""
+        core = _core(tensor)
+        if core.is_xla:
+            return xla_runtime().tensor_id(core)
+        plain = core.layout == torch.strided and not torch_private.is_wrapper_subclass(core)
+        return memory_identity(core) if plain and core.numel() else id(tensor)
+
+    def to_cpu(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For a tensor inside a value. One that is on the CPU already is returned as it is."""
+        wrapped = isinstance(tensor, DTensor | StagedTensor)
+        if not wrapped and tensor.device.type in ("cpu", "meta"):
+            return tensor
+        if tensor.layout != torch.strided:
+            return tensor.cpu()
+        self.settle([tensor])
+        source = self.source(tensor)
+        return dressed(source.whole(), source.requires_grad, source.parameter)
+
+    def _composite(self, tensor: Any) -> Local | None:
+        if isinstance(tensor, DTensor) and not hasattr(_core(tensor), "__create_chunk_list__"):
+            return DistributedTensor(tensor, self.local, self.known)
+        if torch_private.is_sharded_tensor(tensor):
+            shards = tensor.local_shards()
+            origins = [tuple(shard.metadata.shard_offsets) for shard in shards]
+            return Pieces(tensor, origins, [self.local(shard.tensor) for shard in shards])
+        if hasattr(tensor, "__create_chunk_list__"):
+            origins = [tuple(chunk.offsets) for chunk in tensor.__create_chunk_list__()]
+            indexes = [MetadataIndex("", origin, n) for n, origin in enumerate(origins)]
+            pieces = [self.local(tensor.__get_tensor_shard__(index)) for index in indexes]
+            return Pieces(tensor, origins, pieces)
+        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            raise UnsupportedError("it belongs to a lazy module that has not run yet")
+        if torch_private.is_wrapper_subclass(tensor):
+            raise UnsupportedError(
+                f"it is a {type(tensor).__name__}, which wraps its data; keep the plain tensors "
+                "inside it in the state"
+            )
+        return None
+
+
+class Destination:
+    """Where new tensors go: the `device`, `mesh` and `partition` of a restore or a load."""
+
+    def __init__(self, device: Any, mesh: Any, partition: Partition | None) -> None:
+        if mesh is None and partition is not None:
+            raise CheckpointError("partition= needs a mesh= to partition over")
+        if not (mesh is None or isinstance(mesh, DeviceMesh) or hasattr(mesh, "get_op_sharding")):
+            raise CheckpointError(
+                f"mesh= takes an XLA Mesh or a DeviceMesh, not {type(mesh).__name__}"
+            )
+        if partition is not None and not callable(partition):
+            raise CheckpointError("partition= takes a function of a key and a shape")
+        try:
+            self.device = torch.device("cpu" if device is None else device)
+        except (RuntimeError, TypeError) as error:
+            raise CheckpointError(f"{device!r} is not a torch device: {error}") from None
+        self.mesh, self._partition = mesh, partition
+        self.device_type = None if device is None else self.device.type
+        """None if the caller chose nothing."""
+        if mesh is not None:
+            self.device_type = mesh.device_type if isinstance(mesh, DeviceMesh) else "xla"
+        self.is_meta = self.device.type == "meta"
+        self._known: dict[Any, Any] = {}
+        if self.device.type == "xla":
+            xla_runtime()
+        elif self.device.type == "cuda" and not torch.cuda.is_available():
+            raise CheckpointError(f"device={device!r} was asked for, but CUDA is not available")
+
+    def placement(self, key: str, shape: Shape) -> Placement:
+        if self.mesh is None:
+            return OnDevice(self.device)
+        spec = self._partition(key, shape) if self._partition else None
+        if isinstance(self.mesh, DeviceMesh):
+            return OnDeviceMesh(self.mesh, [spec] if hasattr(spec, "is_replicate") else spec)
+        from xla_dcp.tensors.xla import OnXlaMesh
+
+        return OnXlaMesh.from_spec(self.mesh, spec, len(shape), self._known)
+
+
+def dressed(tensor: torch.Tensor, requires_grad: bool, parameter: bool) -> torch.Tensor:
+    requires_grad = requires_grad and (tensor.is_floating_point() or tensor.is_complex())
+    if parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def copy_on_device(sources: Sequence[Source]) -> list[Source]:
+    copies = [source.on_device() for source in sources]
+    if lazy := [tensor for source in copies for tensor in source.lazy_tensors()]:
+        xla_runtime().run_only(lazy)
+    return copies
+
+
+def xla_runtime() -> ModuleType:
+    try:
+        from xla_dcp.tensors import xla_runtime
+    except ImportError as error:
+        raise CheckpointError(f"XLA needs `pip install xla_dcp[xla]` ({error})") from error
+    return xla_runtime
+
+
+def running_xla() -> ModuleType | None:
+    """The XLA runtime, if the program has started it."""
+    return xla_runtime() if "torch_xla" in sys.modules and xla_runtime().is_started() else None
+
+
+def _unwrap_xla(tensor: torch.Tensor) -> torch.Tensor:
+    # XLAShardedTensor subclasses DTensor, but keeps none of its promises.
+    if type(tensor).__name__ == "XLAShardedTensor":
+        return cast("torch.Tensor", tensor.global_tensor)  # type: ignore[attr-defined]
+    return tensor
+
+
+def _core(tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor) in _ORDINARY:
+        return tensor
+    tensor = _unwrap_xla(tensor)
+    if torch_private.is_sharded_tensor(tensor):
+        return torch.empty(0, device="cpu")
+    return torch_private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,170 @@
+"""What the engine asks of a tensor, whatever its device or sharding."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from xla_dcp.errors import CheckpointError
+from xla_dcp.geometry.boxes import Box, Shape
+from xla_dcp.tensors.blocks import BITS, Array, Block, HostBlock, as_array
+
+
+class UnsupportedError(CheckpointError):
+    """Its text finishes the sentence "KEY cannot be saved: ..."."""
+
+
+class Replicas(NamedTuple):
+    """Which copies of its shards a host holds, when other hosts' devices share the mesh."""
+
+    ids: tuple[tuple[int, ...], ...]
+    """For each local box."""
+    tiles: tuple[Hashable, ...]
+    """For each local box, a name that all boxes on the same devices share."""
+    copies: int
+
+
+class Described:
+    dtype: torch.dtype
+    shape: Shape
+    boxes: tuple[Box, ...]
+    """The distinct parts on this host. None is empty."""
+    identity: Hashable | None = None
+    """Equal for tensors that are tied."""
+    pinned = False
+    """Whether transfers gain from page-locked host memory."""
+
+
+class Source(Described, ABC):
+    sharding = ""
+    spmd = False
+    """Whether DCP's planners see the whole tensor on every rank, though it may be sharded."""
+    replicas: Replicas | None = None
+    is_meta = False
+    requires_grad = False
+    parameter = False
+    fetch_bytes = 0
+    """The host memory that `fetch` takes. Where it takes any, its result is a copy."""
+
+    @abstractmethod
+    def fetch(self) -> Sequence[Block]:
+        """A block for each box."""
+
+    @classmethod
+    def fetch_many(cls, sources: Sequence[Source]) -> list[Sequence[Block]]:
+        return [source.fetch() for source in sources]
+
+    def on_host(self) -> Source:
+        """A copy that later training cannot change."""
+        blocks = self.fetch()
+        if not self.fetch_bytes:
+            arrays = [np.empty(box.size, BITS[self.dtype.itemsize]) for box in self.boxes]
+            for block, array in zip(blocks, arrays, strict=True):
+                block.read((...,), array)
+            blocks = [HostBlock(array) for array in arrays]
+        return Held(self, blocks)
+
+    def on_device(self) -> Source:
+        """The same, with the copy kept on the device where there is one."""
+        return self.on_host()
+
+    def lazy_tensors(self) -> list[torch.Tensor]:
+        """The XLA tensors behind this source."""
+        return []
+
+    def described_like(self, other: Source) -> Source:
+        self.dtype, self.shape, self.boxes = other.dtype, other.shape, other.boxes
+        self.sharding, self.spmd, self.replicas = other.sharding, other.spmd, other.replicas
+        self.requires_grad, self.parameter = other.requires_grad, other.parameter
+        self.is_meta, self.identity = other.is_meta, other.identity
+        return self
+
+    def whole(self) -> torch.Tensor:
+        """The tensor on the CPU, put together from local shards alone."""
+        if self.is_meta:
+            return torch.empty(self.shape, dtype=self.dtype, device="meta")
+        everything = Box.whole(self.shape)
+        if sum(box.volume for box in self.boxes) != everything.volume:
+            raise UnsupportedError(
+                "it holds a tensor whose shards are spread over hosts; such a tensor must sit in "
+                "the state's dicts or lists, not inside another object"
+            )
+        result = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        for box, block in zip(self.boxes, self.fetch() if self.boxes else (), strict=True):
+            block.read((...,), as_array(result)[box.within(everything)])
+        return result
+
+
+class Held(Source):
+    """Shards that are in host memory already."""
+
+    def __init__(self, like: Source, blocks: Sequence[Block]) -> None:
+        self.described_like(like)
+        self._blocks = blocks
+
+    def fetch(self) -> Sequence[Block]:
+        return self._blocks
+
+    def on_host(self) -> Source:
+        return self
+
+
+class Target(Described, ABC):
+    staging_bytes = 0
+    tensor: torch.Tensor
+    """Where the data is, after `close`."""
+
+    @abstractmethod
+    def open(self, staging: Array, saved: torch.dtype) -> Sequence[Block]:
+        """A block for each box, which takes data of the dtype `saved`."""
+
+    def close(self) -> None:
+        """Finish, once every block is full. `staging` is reused afterwards."""
+
+    def fill(self, data: torch.Tensor) -> torch.Tensor:
+        """Take this host's part of a whole CPU tensor."""
+        data = data.detach().resolve_conj().resolve_neg()
+        blocks = self.open(np.empty(self.staging_bytes, np.uint8), data.dtype)
+        for box, block in zip(self.boxes, blocks, strict=True):
+            block.write((...,), as_array(data)[box.within(Box.whole(self.shape))])
+        self.close()
+        return self.tensor
+
+
+class Local(Source, Target):
+    """An existing tensor, which can be both read and overwritten."""
+
+    def check_writable(self) -> None:
+        """Raise `UnsupportedError` if the tensor cannot take arbitrary values."""
+
+    @abstractmethod
+    def placement(self) -> Placement:
+        """Where a new tensor must go to be sharded like this one."""
+
+
+class Placement(ABC):
+    """A device or a mesh, and a way to shard over it."""
+
+    @abstractmethod
+    def target(self, shape: Shape, dtype: torch.dtype) -> Target:
+        """A tensor yet to be made. It takes no memory before `open`."""
+
+    def unsharded_along(self, dims: Sequence[int]) -> Placement:
+        return self
+
+
+def whole_boxes(shape: Shape) -> tuple[Box, ...]:
+    return (Box.whole(shape),) if all(shape) else ()
+
+
+def fetch_all(sources: Sequence[Source]) -> list[Sequence[Block]]:
+    """Fetch the sources of each kind together."""
+    fetched: dict[int, Sequence[Block]] = {}
+    for kind in dict.fromkeys(map(type, sources)):
+        own = [source for source in sources if type(source) is kind]
+        fetched.update(zip(map(id, own), kind.fetch_many(own), strict=True))
+    return [fetched[id(source)] for source in sources]

@@ -1,0 +1,69 @@
+"""CUDA tensors, moved a chunk at a time between the device and pinned buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from xla_dcp.geometry.boxes import Slices
+from xla_dcp.tensors.base import Held, Source
+from xla_dcp.tensors.blocks import Array, Block, HostBlock, TorchBlock, as_array
+from xla_dcp.tensors.plain import WholeTensor
+
+
+def allocate_pinned(size: int) -> NDArray[np.uint8]:
+    # torch rounds pinned memory up to a power of two, and the pool must count what is really held.
+    return torch.empty(1 << (size - 1).bit_length(), dtype=torch.uint8, pin_memory=True).numpy()
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class _CudaBlock(TorchBlock):
+    """Copies on a side stream, so that training's own kernels are not held up."""
+
+    def __init__(self, tensor: torch.Tensor, dtype: torch.dtype, ready: torch.cuda.Event) -> None:
+        super().__init__(tensor, dtype)
+        self._stream = _side_stream(tensor.device)
+        self._stream.wait_event(ready)
+
+    def read(self, where: Slices, out: Array) -> None:
+        with torch.cuda.stream(self._stream):
+            super().read(where, out)
+        self._stream.synchronize()
+
+    def write(self, where: Slices, data: Array) -> None:
+        with torch.cuda.stream(self._stream):
+            super().write(where, data)
+        self._stream.synchronize()
+
+
+class CudaTensor(WholeTensor):
+    pinned = True
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor)
+        self._ready = torch.cuda.current_stream(tensor.device).record_event()
+
+    def fetch(self) -> Sequence[Block]:
+        return self.open(None, self.dtype)
+
+    def open(self, staging: Array | None, saved: torch.dtype) -> Sequence[Block]:
+        return [_CudaBlock(self.tensor.detach(), saved, self._ready)] if self.boxes else []
+
+    def on_host(self) -> Source:
+        if not self.boxes:
+            return Held(self, [])
+        # Pageable, since torch's rounding of pinned memory could nearly double the copy.
+        array = as_array(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
+        self.fetch()[0].read((...,), array)
+        return Held(self, [HostBlock(array)])
+
+    def on_device(self) -> Source:
+        return CudaTensor(self.tensor.detach().clone()).described_like(self)

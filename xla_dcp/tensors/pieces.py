@@ -1,0 +1,92 @@
+"""A tensor whose local shards are tensors of their own, as DTensor's are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+
+from xla_dcp.geometry.boxes import Box, Shape
+from xla_dcp.tensors.base import Local, Placement, Source, Target, UnsupportedError
+from xla_dcp.tensors.blocks import Array, Block
+
+_ALIGNMENT = 64
+
+
+def shifted(boxes: Sequence[Box], origin: Shape) -> tuple[Box, ...]:
+    return tuple(
+        Box(tuple(at + base for at, base in zip(box.start, origin, strict=True)), box.size)
+        for box in boxes
+    )
+
+
+class PiecesSource(Source):
+    def __init__(
+        self, shape: Shape, dtype: torch.dtype, origins: Sequence[Shape], pieces: Sequence[Source]
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._origins, self._sources = origins, pieces
+        self.boxes = tuple(chain(*map(shifted, (piece.boxes for piece in pieces), origins)))
+        self.fetch_bytes = sum(piece.fetch_bytes for piece in pieces)
+        self.pinned = any(piece.pinned for piece in pieces)
+        self.is_meta = any(piece.is_meta for piece in pieces)
+
+    def fetch(self) -> Sequence[Block]:
+        return [block for piece in self._sources for block in piece.fetch()]
+
+    def on_host(self) -> Source:
+        return self._with([piece.on_host() for piece in self._sources])
+
+    def on_device(self) -> Source:
+        return self._with([piece.on_device() for piece in self._sources])
+
+    def lazy_tensors(self) -> list[torch.Tensor]:
+        return [tensor for piece in self._sources for tensor in piece.lazy_tensors()]
+
+    def _with(self, pieces: Sequence[Source]) -> Source:
+        return PiecesSource(self.shape, self.dtype, self._origins, pieces).described_like(self)
+
+
+class PiecesTarget(Target):
+    def __init__(
+        self, shape: Shape, dtype: torch.dtype, origins: Sequence[Shape], pieces: Sequence[Target]
+    ) -> None:
+        self.shape, self.dtype, self._targets = shape, dtype, pieces
+        self.boxes = tuple(chain(*map(shifted, (piece.boxes for piece in pieces), origins)))
+        self.staging_bytes = sum(map(_room, pieces))
+        self.pinned = any(piece.pinned for piece in pieces)
+        if pieces and all(piece.identity is not None for piece in pieces):
+            self.identity = (shape, *origins, *(piece.identity for piece in pieces))
+
+    def open(self, staging: Array, saved: torch.dtype) -> Sequence[Block]:
+        blocks: list[Block] = []
+        for piece in self._targets:
+            blocks += piece.open(staging[: piece.staging_bytes], saved)
+            staging = staging[_room(piece) :]
+        return blocks
+
+    def close(self) -> None:
+        for piece in self._targets:
+            piece.close()
+
+
+class Pieces(PiecesSource, PiecesTarget, Local):
+    def __init__(
+        self, tensor: torch.Tensor, origins: Sequence[Shape], pieces: Sequence[Local]
+    ) -> None:
+        self.tensor, self._pieces = tensor, pieces
+        shape, dtype = tuple(tensor.size()), pieces[0].dtype if pieces else tensor.dtype
+        PiecesSource.__init__(self, shape, dtype, origins, pieces)
+        PiecesTarget.__init__(self, shape, dtype, origins, pieces)
+
+    def check_writable(self) -> None:
+        for piece in self._pieces:
+            piece.check_writable()
+
+    def placement(self) -> Placement:
+        raise UnsupportedError(f"no new tensor can be made like a {type(self.tensor).__name__}")
+
+
+def _room(piece: Target) -> int:
+    return -(-piece.staging_bytes // _ALIGNMENT) * _ALIGNMENT

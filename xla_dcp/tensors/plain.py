@@ -1,0 +1,151 @@
+"""Whole tensors: on the CPU, on meta, or on a device that the library knows nothing about."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from xla_dcp import torch_private
+from xla_dcp.geometry.boxes import Shape
+from xla_dcp.tensors.base import Local, Placement, Source, Target, UnsupportedError, whole_boxes
+from xla_dcp.tensors.blocks import (
+    Array,
+    Block,
+    HostBlock,
+    TorchBlock,
+    as_array,
+    as_tensor,
+    host_block,
+    staged_array,
+)
+
+
+class WholeTensor(Local):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.dtype, self.shape = tensor.dtype, tuple(tensor.shape)
+        self.boxes = whole_boxes(self.shape)
+        self.identity = self._identify()
+
+    def _identify(self) -> Hashable:
+        return memory_identity(self.tensor)
+
+    def check_writable(self) -> None:
+        layout = zip(self.shape, self.tensor.stride(), strict=True)
+        if self.boxes and any(size > 1 and not stride for size, stride in layout):
+            raise UnsupportedError("it is an expanded view, whose elements share memory")
+
+    def placement(self) -> Placement:
+        return OnDevice(self.tensor.device)
+
+
+class CpuTensor(WholeTensor):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor)
+        # FSDP frees a parameter by shrinking its storage, and reading it then would crash.
+        if self.boxes and not tensor.untyped_storage().nbytes():
+            raise UnsupportedError("its storage has been freed")
+
+    def fetch(self) -> Sequence[Block]:
+        return self.open(None, self.dtype)
+
+    def open(self, staging: Array | None, saved: torch.dtype) -> Sequence[Block]:
+        if not self.boxes:
+            return []
+        if saved != self.dtype or self.tensor.is_conj() or self.tensor.is_neg():
+            return [TorchBlock(self.tensor.detach(), saved)]
+        return [HostBlock(as_array(self.tensor))]
+
+    def close(self) -> None:
+        torch.autograd.graph.increment_version(self.tensor)
+
+
+class MetaTensor(WholeTensor):
+    is_meta = True
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor)
+        self.boxes = ()
+
+    def fetch(self) -> Sequence[Block]:
+        return []
+
+    def open(self, staging: Array, saved: torch.dtype) -> Sequence[Block]:
+        return []
+
+    def check_writable(self) -> None:
+        raise UnsupportedError("it is on meta; use xla_dcp.restore, which makes it real")
+
+
+class DeviceTensor(WholeTensor):
+    """Moved whole, because slicing it might compile a program on its device."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor)
+        self.fetch_bytes = self.staging_bytes = math.prod(self.shape) * self.dtype.itemsize
+        self._staged: torch.Tensor | None = None
+
+    def fetch(self) -> Sequence[Block]:
+        return [HostBlock(as_array(self._download()))] if self.boxes else []
+
+    def _download(self) -> torch.Tensor:
+        return self.tensor.detach().cpu().resolve_conj().resolve_neg()
+
+    def on_device(self) -> Source:
+        return type(self)(self.tensor.detach().clone()).described_like(self)
+
+    def open(self, staging: Array, saved: torch.dtype) -> Sequence[Block]:
+        if not self.boxes:
+            return []
+        array = staged_array(staging, self.shape, self.dtype)
+        self._staged = as_tensor(array, self.dtype)
+        return [host_block(array, self.dtype, saved)]
+
+    def close(self) -> None:
+        staged, self._staged = self._staged, None
+        if staged is not None:
+            self._upload(staged)
+
+    def _upload(self, staged: torch.Tensor) -> None:
+        self.tensor.detach().copy_(staged)
+
+
+class OnDevice(Placement):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def target(self, shape: Shape, dtype: torch.dtype) -> Target:
+        return _NewTensor(shape, dtype, self.device)
+
+
+class _NewTensor(Target):
+    def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.dtype, self._device = shape, dtype, device
+        self.boxes = whole_boxes(shape)
+        self.pinned = device.type == "cuda"
+        self._in_place = device.type in ("cpu", "cuda")
+        if not self._in_place:
+            self.staging_bytes = math.prod(shape) * dtype.itemsize
+
+    def open(self, staging: Array, saved: torch.dtype) -> Sequence[Block]:
+        if self._in_place or not self.boxes:
+            device = self._device if self._in_place else "cpu"
+            self.tensor = torch.empty(self.shape, dtype=self.dtype, device=device)
+        else:
+            self.tensor = as_tensor(staged_array(staging, self.shape, self.dtype), self.dtype)
+        if self.pinned:
+            from xla_dcp.tensors.cuda import CudaTensor
+
+            return CudaTensor(self.tensor).open(staging, saved)
+        return CpuTensor(self.tensor).open(staging, saved)
+
+    def close(self) -> None:
+        if not self._in_place:
+            self.tensor = self.tensor.to(self._device)
+
+
+def memory_identity(tensor: torch.Tensor) -> Hashable:
+    place = torch_private.storage_identity(tensor), tensor.storage_offset(), tensor.stride()
+    return *place, tensor.shape, tensor.dtype, tensor.is_conj(), tensor.is_neg()

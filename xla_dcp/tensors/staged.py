@@ -1,0 +1,70 @@
+"""A copy of a tensor's local shards, in a form that DCP's planners take for the tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+from xla_dcp import torch_private
+from xla_dcp.geometry.boxes import Box
+from xla_dcp.tensors.base import Source
+from xla_dcp.tensors.blocks import BITS, as_tensor
+
+
+class StagedTensor(torch.Tensor):
+    source: Source
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"StagedTensor({list(self.source.shape)}, {self.source.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if operation is torch.ops.aten.is_pinned.default:
+            return False
+        # A user's planner computes with it.
+        real = [a.source.whole() if isinstance(a, StagedTensor) else a for a in arguments]
+        return operation(*real, **(keywords or {}))
+
+
+class _StagedShards(StagedTensor):
+    def __create_write_items__(self, key: str, _: object) -> list[WriteItem]:
+        properties = TensorProperties(self.dtype)
+        return [
+            WriteItem(
+                MetadataIndex(key, box.start),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(
+                    ChunkStorageMetadata(*map(torch.Size, box)), properties, self.size()
+                ),
+            )
+            # A tensor with no shard here still needs an item, or its key would be lost.
+            for box in self.source.boxes or [Box(self.source.shape, (0,) * self.ndim)]
+        ]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
+        for box, block in zip(self.source.boxes, self.source.fetch(), strict=True):
+            if box.start == index.offset:
+                array = np.empty(box.size, BITS[self.dtype.itemsize])
+                block.read((...,), array)
+                return as_tensor(array, self.dtype)
+        return torch.empty((0,) * self.ndim, dtype=self.dtype, device="cpu")
+
+
+def stand_in(source: Source) -> StagedTensor:
+    seen_whole = source.spmd or source.is_meta or not all(source.shape)
+    whole = seen_whole or source.boxes == (Box.whole(source.shape),)
+    tensor: StagedTensor = torch_private.make_wrapper(
+        StagedTensor if whole else _StagedShards, source.shape, source.dtype
+    )
+    tensor.source = source
+    return tensor

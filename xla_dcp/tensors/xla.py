@@ -1,0 +1,268 @@
+"""XLA tensors. Only local shards move, so nothing is gathered and nothing is compiled."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
+
+import torch
+
+from xla_dcp import torch_private
+from xla_dcp.errors import warn
+from xla_dcp.geometry.boxes import Shape
+from xla_dcp.tensors import xla_layout, xla_runtime
+from xla_dcp.tensors.base import Local, Placement, Source, Target, UnsupportedError, whole_boxes
+from xla_dcp.tensors.blocks import (
+    Array,
+    Block,
+    HostBlock,
+    as_array,
+    as_tensor,
+    host_block,
+    staged_array,
+)
+from xla_dcp.tensors.plain import DeviceTensor, OnDevice
+from xla_dcp.tensors.xla_layout import Layout
+
+
+def adapt(tensor: torch.Tensor, known: dict[Any, Any]) -> Local:
+    """`known` holds what earlier calls have learnt. The tensor must have been flushed."""
+    require_supported(tensor.dtype)
+    sharding = xla_runtime.sharding_text(tensor)
+    if not xla_layout.is_tiled(sharding):
+        return WholeXlaTensor(tensor, sharding)
+    if (use := (sharding, tensor.shape)) not in known:
+        known[use] = xla_layout.read_layout(tensor, sharding)
+    return TiledTensor(tensor, sharding, known[use], known)
+
+
+def require_supported(dtype: torch.dtype) -> None:
+    if dtype == torch.complex128:
+        raise UnsupportedError("torch_xla damages complex128 on its way to or from the host")
+
+
+class WholeXlaTensor(DeviceTensor):
+    """Replicated, not marked, or outside SPMD."""
+
+    def __init__(self, tensor: torch.Tensor, sharding: str = "") -> None:
+        super().__init__(tensor)
+        self.spmd = xla_runtime.is_spmd()
+        self.sharding = "xla replicated" if self.spmd else ""
+        self.fetch_bytes *= 2
+        self._marked = "replicated" in sharding
+
+    def _identify(self) -> Hashable:
+        return "xla", xla_runtime.tensor_id(self.tensor)
+
+    def check_writable(self) -> None:
+        """A lazy tensor has no strides to overlap."""
+
+    def lazy_tensors(self) -> list[torch.Tensor]:
+        return [self.tensor]
+
+    def _download(self) -> torch.Tensor:
+        data = super()._download()
+        if _may_have_altered_nans([data]):
+            return xla_runtime.as_int16(self.tensor.detach()).cpu()
+        return _as_dtype(data, self.dtype)
+
+    def _upload(self, staged: torch.Tensor) -> None:
+        target = self.tensor.detach()
+        if not self._marked or torch_private.is_view(self.tensor):
+            target.copy_(staged)
+            return
+        # The runtime refuses to load shards into a replicated tensor, and `copy_` would unmark it.
+        shards = [staged] * len(xla_runtime.local_devices())
+        new = xla_runtime.from_shards(shards, xla_runtime.op_sharding(target), self.shape)
+        if torch_private.is_functional(target):
+            torch_private.replace_lazy_value(target, new)
+        else:
+            target.copy_(new)
+
+    def placement(self) -> Placement:
+        if self._marked:
+            return OnXlaMesh(xla_runtime.op_sharding(self.tensor), (), {})
+        return OnDevice(self.tensor.device)
+
+
+class _ShardStaging(Target):
+    """One padded host buffer for each distinct shard, which serves all of its local replicas."""
+
+    layout: Layout
+
+    def _lay_out(self, layout: Layout) -> None:
+        self.layout, self.boxes = layout, layout.boxes
+        self._buffers = len(layout.boxes) + (None in layout.box_of_device)
+        self.staging_bytes = self._buffers * math.prod(layout.padded) * self.dtype.itemsize
+
+    def open(self, staging: Array, saved: torch.dtype) -> Sequence[Block]:
+        layout = self.layout
+        self._staged = staged_array(staging, (self._buffers, *layout.padded), self.dtype)
+        arrays = [self._staged[number, ...] for number in range(len(self.boxes))]
+        if layout.is_padded:
+            staging[:] = 0
+            arrays = [a[box.within(box)] for a, box in zip(arrays, self.boxes, strict=True)]
+        return [host_block(array, self.dtype, saved) for array in arrays]
+
+    def _take_shards(self) -> list[torch.Tensor]:
+        buffers = as_tensor(self._staged, self.dtype).unbind()
+        del self._staged
+        return [buffers[-1 if number is None else number] for number in self.layout.box_of_device]
+
+
+class TiledTensor(_ShardStaging, Local):
+    spmd = True
+
+    def __init__(
+        self, tensor: torch.Tensor, sharding: str, layout: Layout, known: dict[Any, Any]
+    ) -> None:
+        self.tensor, self.dtype, self.shape = tensor, tensor.dtype, tuple(tensor.shape)
+        self._lay_out(layout)
+        self.sharding, self.replicas = layout.label, layout.replicas
+        self.identity = ("xla", xla_runtime.tensor_id(tensor))
+        # The runtime copies every local shard, replicas included, and does so twice.
+        shard_bytes = math.prod(layout.padded) * self.dtype.itemsize
+        self.fetch_bytes = 2 * len(layout.box_of_device) * shard_bytes
+        self._text, self._known, self._is_clone = sharding, known, False
+
+    def lazy_tensors(self) -> list[torch.Tensor]:
+        return [self.tensor]
+
+    def fetch(self) -> Sequence[Block]:
+        return self.fetch_many([self])[0] if self.boxes else []
+
+    @classmethod
+    def fetch_many(cls, sources: Sequence[Source]) -> list[Sequence[Block]]:
+        tiled = cast("Sequence[TiledTensor]", sources)
+        downloads = xla_runtime.download_shards([source.tensor for source in tiled])
+        return [source._blocks(shards) for source, shards in zip(tiled, downloads, strict=True)]
+
+    def _blocks(self, shards: list[torch.Tensor]) -> Sequence[Block]:
+        if self._is_clone and xla_runtime.sharding_text(self.tensor) != self._text:
+            raise UnsupportedError("XLA resharded the copy on the device; use staging='host'")
+        picked = [_as_dtype(shards[n], self.dtype) for n in self.layout.device_of_box]
+        if _may_have_altered_nans(picked):
+            bits = xla_runtime.as_int16(self.tensor.detach())
+            if xla_runtime.sharding_text(bits) == self._text:
+                shards = xla_runtime.download_shards([bits])[0]
+                picked = [shards[n] for n in self.layout.device_of_box]
+        arrays = map(as_array, picked)
+        if self.layout.is_padded:
+            arrays = (a[box.within(box)] for a, box in zip(arrays, self.boxes, strict=True))  # type: ignore[assignment]
+        return [HostBlock(array) for array in arrays]
+
+    def on_device(self) -> Source:
+        clone = copy.copy(self)
+        clone.tensor, clone._is_clone = self.tensor.detach().clone(), True
+        return clone
+
+    def close(self) -> None:
+        shards = self._take_shards()
+        if not shards:
+            return
+        if torch_private.is_view(self.tensor):
+            # Loading shards would leave the view's base as it was.
+            sharding = xla_runtime.op_sharding(self.tensor)
+            self.tensor.detach().copy_(xla_runtime.from_shards(shards, sharding, self.shape))
+        else:
+            xla_runtime.upload_shards(self.tensor, shards, self.layout.devices)
+
+    def placement(self) -> Placement:
+        tiles = xla_layout.tile_counts(self._text)[: len(self.shape)]
+        return OnXlaMesh(xla_runtime.op_sharding(self.tensor), tiles, self._known, self._text)
+
+
+class OnXlaMesh(Placement):
+    def __init__(self, sharding: Any, tiles: Shape, known: dict[Any, Any], text: str = "") -> None:
+        self._sharding, self._tiles, self._known, self._text = sharding, tiles, known, text
+        self._name: Hashable = text
+
+    @classmethod
+    def from_spec(cls, mesh: Any, spec: Any, dimensions: int, known: dict[Any, Any]) -> OnXlaMesh:
+        axes = _axes_of(spec, dimensions, mesh)
+        if (use := ("spec", id(mesh), axes)) not in known:
+            tiles = tuple(math.prod(mesh.mesh_shape[axis] for axis in group) for group in axes)
+            plain = tuple(group[0] if len(group) == 1 else group or None for group in axes)
+            known[use] = cls(
+                mesh.get_op_sharding(plain if max(tiles, default=1) > 1 else ()), tiles, known
+            )
+            known[use]._name, known[use]._mesh = use, (mesh, axes)
+        return cast("OnXlaMesh", known[use])
+
+    _mesh: tuple[Any, tuple[tuple[int, ...], ...]] | None = None
+
+    def unsharded_along(self, dims: Sequence[int]) -> Placement:
+        if not any(self._tiles[dim] > 1 for dim in dims if dim < len(self._tiles)):
+            return self
+        if self._mesh is None:
+            counts = xla_layout.tile_counts(self._text)
+            mesh = xla_runtime.make_mesh(xla_layout.device_order(self._text), counts)
+            self._mesh = (mesh, tuple((dim,) for dim in range(len(self._tiles))))
+        mesh, axes = self._mesh
+        spec = [None if dim in dims else group for dim, group in enumerate(axes)]
+        return OnXlaMesh.from_spec(mesh, spec, len(axes), self._known)
+
+    def target(self, shape: Shape, dtype: torch.dtype) -> Target:
+        require_supported(dtype)
+        if not all(shape):
+            return OnDevice(torch.device("xla")).target(shape, dtype)
+        if (use := ("new", self._name, self._tiles, shape)) not in self._known:
+            self._known[use] = self._probe(shape)
+        return _NewXlaTensor(shape, dtype, self._sharding, self._known[use])
+
+    def _probe(self, shape: Shape) -> Layout:
+        devices = xla_runtime.local_devices()
+        if max(self._tiles, default=1) == 1:
+            return Layout(whole_boxes(shape), (0,) * len(devices), shape, devices, None, "")
+        # Only the runtime knows for sure which device gets which shard, and it needs a tensor.
+        shard = torch.zeros(
+            xla_layout.padded_shape(shape, self._tiles), dtype=torch.uint8, device="cpu"
+        )
+        probe = xla_runtime.from_shards([shard] * len(devices), self._sharding, shape)
+        return xla_layout.read_layout(probe, xla_runtime.sharding_text(probe))
+
+
+class _NewXlaTensor(_ShardStaging):
+    def __init__(self, shape: Shape, dtype: torch.dtype, sharding: Any, layout: Layout) -> None:
+        self.shape, self.dtype, self._sharding = shape, dtype, sharding
+        self._lay_out(layout)
+
+    def close(self) -> None:
+        self.tensor = xla_runtime.from_shards(self._take_shards(), self._sharding, self.shape)
+
+
+def _axes_of(spec: Any, dimensions: int, mesh: Any) -> tuple[tuple[int, ...], ...]:
+    """The mesh axes of each dimension, by number. A short spec leaves the last ones whole."""
+    names = list(mesh.axis_names or ())
+    parts = [] if spec is None else [spec] if isinstance(spec, str | int) else list(spec)
+    groups = [
+        () if part is None else tuple(part) if isinstance(part, tuple | list) else (part,)
+        for part in parts
+    ]
+    axes = [tuple(names.index(a) if a in names else a for a in group) for group in groups]
+    used = [axis for group in axes for axis in group]
+    if len(axes) > dimensions:
+        raise UnsupportedError(
+            f"the partition spec {spec!r} is longer than its {dimensions} dimensions"
+        )
+    if not all(axis in range(len(mesh.mesh_shape)) for axis in used) or len(set(used)) < len(used):
+        raise UnsupportedError(f"the partition spec {spec!r} does not fit the mesh's axes {names}")
+    return (*axes, *[()] * (dimensions - len(axes)))
+
+
+def _as_dtype(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The runtime hands unsigned integers back as signed, and a TPU holds float64 as float32."""
+    return data if data.dtype.itemsize == dtype.itemsize else data.to(dtype)
+
+
+def _may_have_altered_nans(shards: Sequence[torch.Tensor]) -> bool:
+    """torch_xla rewrites the payload of a float16 NaN on download; as int16 it comes unchanged."""
+    if not any(shard.dtype == torch.float16 and shard.isnan().any() for shard in shards):
+        return False
+    if xla_runtime.is_spmd() and xla_runtime.host_count() > 1:
+        # Only this host knows of the NaN, and a program that it ran alone would hang the pod.
+        warn("a float16 XLA tensor holds NaNs; they are saved as NaNs, but not with their payloads")
+        return False
+    return True

@@ -1,0 +1,141 @@
+"""The only module that imports torch_xla, and every private call that the library makes to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch_xla
+import torch_xla.runtime as xr
+
+from xla_dcp.geometry.boxes import Shape
+
+# How XLA advances its seed at a step, and at each random operation: seed * factor + offset.
+_STEP_FACTOR, _STEP_OFFSET = 7012063, 1012031
+_DRAW_FACTOR, _DRAW_OFFSET = 214013, 2531011
+_SEEDS = 1 << 64
+_MAX_REPLAYED_DRAWS = 100_000
+
+
+def _calls() -> Any:
+    return torch_xla._XLAC
+
+
+def host_count() -> int:
+    """The number of processes that run this XLA program."""
+    return int(xr.process_count())
+
+
+def is_spmd() -> bool:
+    return bool(xr.is_spmd())
+
+
+def is_started() -> bool:
+    return bool(_calls()._xla_runtime_is_initialized())
+
+
+def random_seed() -> int:
+    return int(_calls()._xla_get_rng_seed(""))
+
+
+def set_random_seed(seed: int) -> None:
+    _calls()._xla_set_rng_seed(seed, "")
+
+
+def flush(tensors: Sequence[torch.Tensor]) -> None:
+    """Run the pending graph if `tensors` wait on it, and leave the random stream where it is."""
+    if not _are_pending(tensors):
+        return
+    _calls()._xla_wait_device_ops([])
+    if not _are_pending(tensors):
+        return
+    running, companion = random_seed(), _second_output()
+    _calls()._xla_step_marker(_calls()._xla_get_default_device(), [], wait=True, reset_scope=False)
+    _calls()._xla_wait_device_ops([])
+    del companion
+    _rewind_seed(running)
+
+
+def _are_pending(tensors: Sequence[torch.Tensor]) -> bool:
+    return any(_calls()._check_tensor_need_materialization(list(tensors)))
+
+
+def _second_output() -> torch.Tensor:
+    # A graph with a single output can turn an uneven sharding into a replicated one.
+    return torch.zeros((), device="xla") + 1
+
+
+def _rewind_seed(running: int) -> None:
+    # The next step's seed derives from this step's first, and the next draw from `running`.
+    # Setting the seed sets both, so set the first and draw again until it reaches `running`.
+    first = (random_seed() - _STEP_OFFSET) * pow(_STEP_FACTOR, -1, _SEEDS) % _SEEDS
+    seed, draws = first, 0
+    while seed != running and draws < _MAX_REPLAYED_DRAWS:
+        seed, draws = (seed * _DRAW_FACTOR + _DRAW_OFFSET) % _SEEDS, draws + 1
+    if seed == running:
+        set_random_seed(first)
+        for _ in range(draws):
+            torch.rand((), device="xla")
+    if random_seed() != running:
+        set_random_seed(running)
+
+
+def run_only(tensors: Sequence[torch.Tensor]) -> None:
+    """Compute new tensors from synced ones, without ending the training step."""
+    _calls()._xla_sync_multi([*tensors, _second_output()], [], True, True)
+
+
+def as_int16(tensor: torch.Tensor) -> torch.Tensor:
+    bits: torch.Tensor = _bitcast()(tensor)
+    run_only([bits])
+    return bits
+
+
+@cache
+def _bitcast() -> Any:
+    from torch_xla.core import xla_builder, xla_op_registry
+
+    return xla_op_registry.register("xla_dcp_bits", lambda x: x.bitcast(xla_builder.Type.S16))
+
+
+def tensor_id(tensor: torch.Tensor) -> int:
+    return int(_calls()._xla_get_tensor_id(tensor))
+
+
+def sharding_text(tensor: torch.Tensor) -> str:
+    return str(_calls()._get_xla_sharding_spec(tensor))
+
+
+def op_sharding(tensor: torch.Tensor) -> Any:
+    return _calls()._get_xla_op_sharding(tensor)
+
+
+def local_devices() -> list[str]:
+    return list(_calls()._xla_get_runtime_devices())
+
+
+def shard_indices(tensor: torch.Tensor) -> list[tuple[int, Any]]:
+    """The replica id and the unpadded slices of each local shard."""
+    return list(_calls()._get_local_shard_replica_and_indices([tensor])[0])
+
+
+def download_shards(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    return [[data for data, _ in shards] for shards in _calls()._get_local_shards(list(tensors))]
+
+
+def upload_shards(tensor: torch.Tensor, shards: list[torch.Tensor], devices: list[str]) -> None:
+    _calls()._load_local_shards(tensor, shards, devices)
+
+
+def from_shards(shards: list[torch.Tensor], sharding: Any, shape: Shape) -> torch.Tensor:
+    tensor: torch.Tensor = _calls()._global_tensor_from_cpu_shards(shards, sharding, shape)
+    return tensor
+
+
+def make_mesh(devices: Sequence[int], shape: Sequence[int]) -> Any:
+    from torch_xla.distributed.spmd import Mesh
+
+    return Mesh(np.array(devices), tuple(shape))

@@ -1,0 +1,126 @@
+"""Every private name of torch that the library uses, so that an upgrade has one file to check."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Hashable
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import _weights_only_unpickler
+
+
+def safe_globals() -> dict[str, Any]:
+    """What `torch.load(weights_only=True)` allows, by dotted name."""
+    return _weights_only_unpickler._get_allowed_globals()  # type: ignore[no-any-return]
+
+
+def user_safe_global(name: str) -> Any:
+    return _weights_only_unpickler._get_user_allowed_globals().get(name)
+
+
+def allocates_when_called(cls: type) -> bool:
+    storages = (torch.UntypedStorage, torch.TypedStorage)
+    return cls in torch._tensor_classes or issubclass(cls, (torch.Tensor, *storages))
+
+
+def storage_dtype(storage_type: Any) -> torch.dtype:
+    return torch.uint8 if storage_type is torch.UntypedStorage else storage_type.dtype
+
+
+def typed_storage(storage: torch.UntypedStorage, storage_type: Any) -> torch.TypedStorage:
+    dtype = storage_dtype(storage_type)
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage
+
+
+def storage_identity(tensor: torch.Tensor) -> Hashable:
+    """Unlike `data_ptr`, this also tells meta and empty storages apart."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Whether the tensor computes its values, rather than holding them in its storage."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def make_wrapper(cls: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+
+
+def replace_lazy_value(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Give a lazy tensor and its aliases the data of `new`, without recording an operation."""
+    torch._functionalize_replace(tensor, torch._from_functional_tensor(new))
+    torch._functionalize_commit_update(tensor)
+    torch._functionalize_sync(tensor)
+
+
+def is_functional(tensor: torch.Tensor) -> bool:
+    return torch._is_functional_tensor(tensor)
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """Unlike `to_local`, this makes no view, which would be an operation on a lazy device."""
+    local = dtensor._local_tensor
+    return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local  # type: ignore[no-any-return]
+
+
+def local_shape_and_offset(shape: Any, mesh: Any, placements: Any) -> tuple[Any, Any]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(shape, mesh, placements)
+
+
+def is_sharded_tensor(value: object) -> bool:
+    """Whether `value` is the ShardedTensor that came before DTensor."""
+    from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+    return isinstance(value, ShardedTensor)
+
+
+def module_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def caches_plans(planner: object) -> bool:
+    return bool(getattr(planner, "_enable_plan_caching", False))
+
+
+def group_store(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def group_timeout(group: dist.ProcessGroup) -> timedelta | None:
+    for device in group._device_types:
+        try:
+            return group._get_backend(device).options._timeout
+        except (AttributeError, RuntimeError):
+            continue
+    return None
+
+
+def dcp_caller_locals(module: str, function: str) -> dict[str, Any] | None:
+    """The variables of a DCP function that led to this call. Its hooks are not told enough."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        here = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if here == (f"torch.distributed.checkpoint.{module}", function):
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return None
+
+
+def is_dcp_background_thread() -> bool:
+    return threading.current_thread().name.startswith("AsyncCheckpointExecutor")

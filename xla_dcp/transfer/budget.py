@@ -1,0 +1,70 @@
+"""How `memory_limit` is divided among the stages of a save and of a read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xla_dcp.stores.base import Tuning
+
+DEFAULT_MEMORY_LIMIT = 512 << 20
+MIN_MEMORY_LIMIT = 8 << 20
+_MIB = 1 << 20
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+@dataclass(frozen=True)
+class WriteBudget:
+    threads: int
+    buffer_bytes: int
+    file_bytes: int
+    """A file is closed once it is this long."""
+    chunk_bytes: int
+    fetch_bytes: int
+    """Small tensors leave the device together, up to this much."""
+    pool_bytes: int
+
+    @classmethod
+    def divide(cls, limit: int, threads: int | None, tuning: Tuning, total: int) -> WriteBudget:
+        limit, threads = max(limit, MIN_MEMORY_LIMIT), threads or tuning.threads
+        buffer_bytes = _clamp(limit // 32, _MIB, 256 * _MIB)
+        # The last quarter is for data on its way off the device, and for the plan.
+        pool_bytes = int(limit * 3 // 4 / (1 + tuning.write_copies))
+        return cls(
+            threads=threads,
+            buffer_bytes=buffer_bytes,
+            # One object is one stream, so a small state is spread over all of them too.
+            file_bytes=_clamp(total // threads, _MIB, buffer_bytes),
+            chunk_bytes=min(4 * _MIB, buffer_bytes // 2),
+            fetch_bytes=min(limit // 16, 8 * _MIB),
+            pool_bytes=min(pool_bytes, (threads + 1) * buffer_bytes),
+        )
+
+
+@dataclass(frozen=True)
+class ReadBudget:
+    threads: int
+    request_bytes: int
+    gap_bytes: int
+    pool_bytes: int
+    batch_bytes: int
+    """Small tensors are read together, up to this much."""
+    ahead_bytes: int
+    """Reads run this far ahead of the uploads to the device."""
+
+    @classmethod
+    def divide(cls, limit: int, threads: int | None, tuning: Tuning) -> ReadBudget:
+        limit, threads = max(limit, MIN_MEMORY_LIMIT), threads or tuning.threads
+        pool_bytes = int(limit * 3 // 8 / (1 + tuning.read_copies))
+        request_bytes = _clamp(pool_bytes // threads, _MIB, tuning.request_bytes)
+        batch_bytes = min(limit // 16, max(16 * _MIB, threads * _MIB))
+        return cls(
+            threads=threads,
+            request_bytes=request_bytes,
+            gap_bytes=tuning.gap_bytes,
+            pool_bytes=pool_bytes,
+            batch_bytes=batch_bytes,
+            ahead_bytes=min(limit * 3 // 8, 2 * batch_bytes + threads * request_bytes),
+        )

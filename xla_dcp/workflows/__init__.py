@@ -1,0 +1,1 @@
+"""What users call: saving, restoring, loading, and managing a run."""

@@ -1,0 +1,182 @@
+"""The ranks of a save or a restore, on a gloo group that training never uses."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from xla_dcp import torch_private
+from xla_dcp.errors import CheckpointError, printable
+
+L = TypeVar("L")
+R = TypeVar("R")
+Timeout = float | timedelta | None
+
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
+_teams: dict[tuple[str, timedelta], dict[dist.ProcessGroup, Team]] = {}
+
+
+class TeamError(CheckpointError):
+    """A rank did not answer."""
+
+
+class _Failure(NamedTuple):
+    rank: int
+    error: CheckpointError
+
+
+class Team:
+    """One thread at a time may use a team."""
+
+    def __init__(self, backend: Any = None, timeout: timedelta = _DEFAULT_TIMEOUT) -> None:
+        self._backend, self._timeout = backend, timeout
+        self.rank: int = backend.rank() if backend else 0
+        self.size: int = backend.size() if backend else 1
+        self.is_broken = False
+
+    def run(self, local: Callable[[], L], central: Callable[[list[L]], Sequence[R]]) -> R:
+        """Run `local` on each rank and `central` on the first, and give each rank its answer.
+
+        A failure anywhere is a `CheckpointError` everywhere.
+        """
+        own = self._attempt(local)
+        results = self._gather(own)
+        answers: Any = None
+        if self.rank == 0:
+            failure = next((result for result in results if isinstance(result, _Failure)), None)
+            answers = failure or self._attempt(lambda: central(results))
+            if isinstance(answers, _Failure):
+                own = own if failure else answers
+                answers = [answers] * self.size
+        answer = self._scatter(answers)
+        if isinstance(own, _Failure):
+            raise own.error
+        if isinstance(answer, _Failure):
+            answer.error.args = (f"on rank {answer.rank}: {answer.error}",)
+            raise answer.error
+        return answer  # type: ignore[no-any-return]
+
+    def from_first(self, work: Callable[[], R]) -> R:
+        """Run `work` on the first rank, and give every rank its result."""
+        return self.run(lambda: None, lambda _: [work()] * self.size)
+
+    def maximum(self, numbers: Sequence[int]) -> list[int]:
+        """Each number's maximum over the ranks."""
+        if self._backend is None:
+            return list(numbers)
+        values, options = torch.tensor(numbers, device="cpu"), dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        self._wait(lambda: self._backend.allreduce([values], options))
+        return values.tolist()
+
+    def _attempt(self, work: Callable[[], R]) -> R | _Failure:
+        try:
+            return work()
+        except CheckpointError as error:
+            return _Failure(self.rank, error)
+        except Exception as error:
+            wrapped = CheckpointError(f"{type(error).__name__}: {error}")
+            wrapped.__cause__ = error
+            return _Failure(self.rank, wrapped)
+
+    def _gather(self, value: Any) -> list[Any]:
+        if self._backend is None:
+            return [value]
+        data = pickle.dumps(value)
+        (length,) = self.maximum([len(data)])
+        room = [_padded(b"", length) for _ in range(self.size if self.rank == 0 else 0)]
+        own, options = [_padded(data, length)], dist.GatherOptions()
+        options.rootRank = 0
+        self._wait(lambda: self._backend.gather([room] if room else [], own, options))
+        return [value, *(pickle.loads(row.numpy().data) for row in room[1:])]
+
+    def _scatter(self, values: Sequence[Any] | None) -> Any:
+        if self._backend is None:
+            return values and values[0]
+        packed = [pickle.dumps(value) for value in values or ()]
+        (length,) = self.maximum([max(map(len, packed), default=0)])
+        rows, own = [_padded(data, length) for data in packed], _padded(b"", length)
+        options = dist.ScatterOptions()
+        options.rootRank = 0
+        self._wait(lambda: self._backend.scatter([own], [rows] if rows else [], options))
+        return pickle.loads(own.numpy().data)
+
+    def _wait(self, start: Callable[[], Any]) -> None:
+        try:
+            start().wait()
+        except RuntimeError as error:
+            self.is_broken = True
+            raise _no_answer(self.rank, self.size, self._timeout, error) from None
+        except BaseException:
+            self.is_broken = True
+            raise
+
+
+def team_for(
+    group: dist.ProcessGroup | None = None,
+    timeout: Timeout = None,
+    *,
+    alone: bool = False,
+    purpose: str = "checkpoints",
+) -> Team:
+    """The ranks of `group`, or of the default group. Each purpose gets a gloo group of its own."""
+    if alone or not (dist.is_available() and dist.is_initialized()):
+        return Team()
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise CheckpointError("process_group= takes a process group that this rank is in")
+    if group.size() == 1:
+        return Team()
+    limit = _as_duration(timeout) or torch_private.group_timeout(group) or _DEFAULT_TIMEOUT
+    known = _teams.setdefault((purpose, limit), {})
+    if group not in known or known[group].is_broken:
+        known[group] = Team(_connect(group, purpose, limit), limit)
+    return known[group]
+
+
+def _connect(group: dist.ProcessGroup, purpose: str, timeout: timedelta) -> Any:
+    # `new_group` would need every process of the job, and would renumber the user's later groups.
+    store, rank, size = torch_private.group_store(group), group.rank(), group.size()
+    counter = f"xla_dcp/{purpose}/joined"
+    try:
+        generation = (store.add(counter, 1) - 1) // size
+        own = dist.PrefixStore(f"xla_dcp/{purpose}/{generation}", store)
+        # Gloo would wait as long as the store does, and leave an address behind if it gave up.
+        own.set(f"here/{rank}", "")
+        own.wait([f"here/{other}" for other in range(size)], timeout)
+        return dist.ProcessGroupGloo(own, rank, size, timeout)
+    except RuntimeError as error:
+        with suppress(RuntimeError, UnboundLocalError):
+            store.add(counter, -1)
+            own.delete_key(f"here/{rank}")
+        raise _no_answer(rank, size, timeout, error) from None
+
+
+def _no_answer(rank: int, size: int, timeout: timedelta, error: Exception) -> TeamError:
+    return TeamError(
+        f"rank {rank} lost contact with another rank, or timed out after "
+        f"{timeout.total_seconds():g} s. Saving is collective, and so is restoring: all {size} "
+        "ranks must make the same call, even if only one has something to add. Pass alone=True "
+        f"for a call by one rank. ({printable(str(error).splitlines()[0][:200])})"
+    )
+
+
+def _as_duration(timeout: Timeout) -> timedelta | None:
+    if timeout is None or isinstance(timeout, timedelta):
+        return timeout
+    if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+        raise CheckpointError(f"timeout= takes a positive number of seconds, not {timeout!r}")
+    return timedelta(seconds=timeout)
+
+
+def _padded(data: bytes, length: int) -> torch.Tensor:
+    row = np.zeros(length, np.uint8)
+    row.data[: len(data)] = data
+    return torch.from_numpy(row)
