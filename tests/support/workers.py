@@ -45,7 +45,8 @@ class Workers:
                 self.close_processes()
                 raise TimeoutError(f"ranks {sorted(pipes.values())} did not answer")
             for pipe in ready:
-                results[pipes[pipe]] = self._receive(pipes.pop(pipe))
+                rank = pipes.pop(pipe)
+                results[rank] = self._receive(rank)
         return [results[rank] for rank in range(size)]
 
     def close_processes(self):
