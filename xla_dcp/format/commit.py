@@ -115,13 +115,21 @@ def sweep(store: Store, names: Iterable[str]) -> None:
     delete_files(store, [name for name in attempts if name not in used])
 
 
-def delete_checkpoint(store: Store) -> None:
-    """Remove a checkpoint of ours and its dead attempts, and leave other files alone."""
+def delete_checkpoint(store: Store, attempt: str | None = None) -> bool:
+    """Remove a checkpoint of ours and its dead attempts, and leave other files alone.
+
+    Given an `attempt`, it does nothing and returns False unless that one is still the live one.
+    """
     names = list(store.listing().files)
+    if attempt is not None:
+        live = open_index(store)
+        if live is None or live.header.attempt != attempt:
+            return False
     store.delete(METADATA)
     store.sync()
     sweep(store, names)
     store.remove_if_empty()
+    return True
 
 
 def delete_files(store: Store, names: Sequence[str]) -> None:

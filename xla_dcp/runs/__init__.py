@@ -1,0 +1,1 @@
+"""A run: one checkpoint for each saved step, at `<run>/<step>/`."""
