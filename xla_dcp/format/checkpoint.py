@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -24,8 +24,8 @@ class Checkpoint(ABC):
         self.header = header
         self.files = files
         self.entries = {entry.key: entry for entry in header.entries}
-        self.decoded: dict[str, Any] = {}
-        """Values that came with the index, and so have no chunks."""
+        self.decoded: Mapping[str, Any] = {}
+        """Values that came with the index, and so have no chunks. Looking one up may raise."""
 
     @abstractmethod
     def locate(self, regions: Sequence[Region]) -> list[Chunks]:
