@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import pickle
+import secrets
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +21,7 @@ R = TypeVar("R")
 Timeout = float | timedelta | None
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
+_MAX_POLL_SECONDS = 0.05
 _teams: dict[tuple[str, timedelta], dict[dist.ProcessGroup, Team]] = {}
 
 
@@ -69,9 +71,10 @@ class Team:
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
         """Each number's maximum over the ranks."""
-        if self._backend is None:
+        if self.size == 1:
             return list(numbers)
-        values, options = torch.tensor(numbers, device="cpu"), dist.AllreduceOptions()
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
         self._wait(lambda: self._backend.allreduce([values], options))
         return values.tolist()
@@ -87,7 +90,7 @@ class Team:
             return _Failure(self.rank, wrapped)
 
     def _gather(self, value: Any) -> list[Any]:
-        if self._backend is None:
+        if self.size == 1:
             return [value]
         data = pickle.dumps(value)
         (length,) = self.maximum([len(data)])
@@ -98,7 +101,7 @@ class Team:
         return [value, *(pickle.loads(row.numpy().data) for row in room[1:])]
 
     def _scatter(self, values: Sequence[Any] | None) -> Any:
-        if self._backend is None:
+        if self.size == 1:
             return values and values[0]
         packed = [pickle.dumps(value) for value in values or ()]
         (length,) = self.maximum([max(map(len, packed), default=0)])
@@ -109,10 +112,13 @@ class Team:
         return pickle.loads(own.numpy().data)
 
     def _wait(self, start: Callable[[], Any]) -> None:
+        if self.is_broken:
+            raise TeamError(f"rank {self.rank} lost contact with another rank earlier")
         try:
             start().wait()
         except RuntimeError as error:
-            self.is_broken = True
+            # Closing the connections tells the ranks that wait for this one, not for the lost one.
+            self.is_broken, self._backend = True, None
             raise _no_answer(self.rank, self.size, self._timeout, error) from None
         except BaseException:
             self.is_broken = True
@@ -125,8 +131,12 @@ def team_for(
     *,
     alone: bool = False,
     purpose: str = "checkpoints",
+    shared: bool = True,
 ) -> Team:
-    """The ranks of `group`, or of the default group. Each purpose gets a gloo group of its own."""
+    """The ranks of `group`, or of the default group. Each purpose gets a gloo group of its own.
+
+    A team that is not `shared` is made for this caller, and ends with its last reference.
+    """
     if alone or not (dist.is_available() and dist.is_initialized()):
         return Team()
     group = dist.group.WORLD if group is None else group
@@ -135,28 +145,65 @@ def team_for(
     if group.size() == 1:
         return Team()
     limit = _as_duration(timeout) or torch_private.group_timeout(group) or _DEFAULT_TIMEOUT
+    if not shared:
+        return Team(_connect(group, purpose, limit), limit)
+    _forget_destroyed_groups()
     known = _teams.setdefault((purpose, limit), {})
     if group not in known or known[group].is_broken:
         known[group] = Team(_connect(group, purpose, limit), limit)
     return known[group]
 
 
+def _forget_destroyed_groups() -> None:
+    for known in _teams.values():
+        for group in list(known):
+            try:
+                torch_private.group_store(group)
+            except (KeyError, ValueError):
+                del known[group]
+
+
 def _connect(group: dist.ProcessGroup, purpose: str, timeout: timedelta) -> Any:
     # `new_group` would need every process of the job, and would renumber the user's later groups.
-    store, rank, size = torch_private.group_store(group), group.rank(), group.size()
-    counter = f"xla_dcp/{purpose}/joined"
+    store = dist.PrefixStore(f"xla_dcp/{purpose}", torch_private.group_store(group))
+    rank, size = group.rank(), group.size()
     try:
-        generation = (store.add(counter, 1) - 1) // size
-        own = dist.PrefixStore(f"xla_dcp/{purpose}/{generation}", store)
-        # Gloo would wait as long as the store does, and leave an address behind if it gave up.
-        own.set(f"here/{rank}", "")
-        own.wait([f"here/{other}" for other in range(size)], timeout)
-        return dist.ProcessGroupGloo(own, rank, size, timeout)
+        place = _invite(store, size, timeout) if rank == 0 else _accept(store, rank, timeout)
+        return dist.ProcessGroupGloo(dist.PrefixStore(place, store), rank, size, timeout)
     except RuntimeError as error:
-        with suppress(RuntimeError, UnboundLocalError):
-            store.add(counter, -1)
-            own.delete_key(f"here/{rank}")
         raise _no_answer(rank, size, timeout, error) from None
+
+
+def _invite(store: dist.Store, size: int, timeout: timedelta) -> str:
+    """Give the ranks a new place to meet in, and wait until all are there.
+
+    torchrun keeps its store over a restart, so any key may be a dead process's. A living rank shows
+    itself by answering the reply to its own random name.
+    """
+    place, deadline = secrets.token_hex(8), time.monotonic() + timeout.total_seconds()
+    callers, pause = [f"caller/{rank}" for rank in range(1, size)], 0.001
+    answered: set[bytes] = set()
+    store.wait(callers, timeout)
+    while not store.check([f"{place}/here/{rank}" for rank in range(1, size)]):
+        if time.monotonic() > deadline:
+            raise RuntimeError("not every rank joined")
+        for name in set(map(bytes, store.multi_get(callers))) - answered:
+            store.set(f"reply/{name.decode()}", place)
+            answered.add(name)
+        time.sleep(pause := min(2 * pause, _MAX_POLL_SECONDS))
+    store.set(f"{place}/ready", "")
+    return place
+
+
+def _accept(store: dist.Store, rank: int, timeout: timedelta) -> str:
+    name = secrets.token_hex(8)
+    store.set(f"caller/{rank}", name)
+    store.wait([f"reply/{name}"], timeout)
+    place = store.get(f"reply/{name}").decode()
+    store.set(f"{place}/here/{rank}", "")
+    # Gloo would wait as long as the store does.
+    store.wait([f"{place}/ready"], timeout)
+    return place
 
 
 def _no_answer(rank: int, size: int, timeout: timedelta, error: Exception) -> TeamError:
