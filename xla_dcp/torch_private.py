@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Hashable
 from datetime import timedelta
 from types import FrameType
@@ -39,6 +38,16 @@ def typed_storage(storage: torch.UntypedStorage, storage_type: Any) -> torch.Typ
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
     return storage._untyped_storage
+
+
+def replace_storage(storage: torch.TypedStorage, data: torch.UntypedStorage) -> None:
+    storage._untyped_storage = data
+
+
+def take_unchecked_sparse_tensor(tensor: torch.Tensor) -> None:
+    """Rebuilding a sparse tensor leaves it on a global list, for `torch.load` to check later."""
+    pending = torch._utils._sparse_tensors_to_validate
+    pending[:] = [other for other in pending if other is not tensor]
 
 
 def storage_identity(tensor: torch.Tensor) -> Hashable:
@@ -120,7 +129,3 @@ def dcp_caller_locals(module: str, function: str) -> dict[str, Any] | None:
             return dict(frame.f_locals)
         frame = frame.f_back
     return None
-
-
-def is_dcp_background_thread() -> bool:
-    return threading.current_thread().name.startswith("AsyncCheckpointExecutor")

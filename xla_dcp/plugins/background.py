@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import concurrent.futures.thread  # noqa: F401  Its exit hook must be older than ours, to run later.
 import logging
+import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar, cast
+
+from xla_dcp.errors import CheckpointError
 
 T = TypeVar("T")
 
@@ -34,11 +37,11 @@ class SaveFuture(Future[T]):
         return error
 
     def unseen_failure(self) -> BaseException | None:
-        return None if self.was_seen else self.exception()
+        return None if self.was_seen or self.cancelled() else self.exception()
 
 
 class Turn:
-    def __init__(self, future: SaveFuture[T] | None = None) -> None:
+    def __init__(self, future: SaveFuture[Any] | None = None) -> None:
         global _latest
         _finish_at_exit()
         self.future = future
@@ -61,6 +64,7 @@ class Turn:
 
 
 _latest: Turn | None = None
+_closers: set[Callable[[], None]] = set()
 
 
 def wait_for_earlier_save() -> None:
@@ -70,7 +74,9 @@ def wait_for_earlier_save() -> None:
         if _latest is turn:
             _latest = None
         if turn.future is not None and (error := turn.future.unseen_failure()):
-            raise error
+            if isinstance(error, Exception):
+                raise error
+            raise CheckpointError(f"the last background save failed: {_text(error)}") from error
 
 
 def start(work: Callable[[], T]) -> SaveFuture[T]:
@@ -82,9 +88,7 @@ def start(work: Callable[[], T]) -> SaveFuture[T]:
         try:
             result = pending.pop()()
         except BaseException as error:
-            _LOG.error("a background save failed: %s", error)
-            # The frames hold the staged copy of the state, which the next save needs room for.
-            traceback.clear_frames(error.__traceback__)
+            _report(error)
             future.set_exception(error)
         else:
             future.set_result(result)
@@ -95,10 +99,58 @@ def start(work: Callable[[], T]) -> SaveFuture[T]:
     return future
 
 
+def adopt(candidates: Iterable[object]) -> None:
+    """Watch the future among the variables of `dcp.async_save`, before its caller gets it."""
+    turn = _latest
+    future = next((own for own in candidates if type(own) is Future), None)
+    if future is None or turn is None or turn.future is not None:
+        return
+    # Only this tells a failure that the caller has handled from one that nobody has looked at.
+    future.__class__ = SaveFuture
+    turn.future = cast("SaveFuture[Any]", future)
+
+    def finished(done: Future[Any]) -> None:
+        turn._started.set()  # It may have been cancelled, or have failed before our first hook.
+        if not done.cancelled() and (error := Future.exception(done)):
+            _report(error)
+
+    future.add_done_callback(finished)
+
+
+def close_at_exit(close: Callable[[], None]) -> Callable[[], None]:
+    """Call `close` after the last save, while threads still run. The result takes that back."""
+    _finish_at_exit()
+    _closers.add(close)
+    return lambda: _closers.discard(close)
+
+
+def _report(error: BaseException) -> None:
+    _LOG.error("a background save failed: %s", _text(error))
+    # The frames hold the staged copy of the state, which the next save needs room for.
+    errors: list[BaseException | None] = [error, *_failures(error)]
+    seen = set()
+    while errors:
+        if (one := errors.pop()) is not None and id(one) not in seen:
+            seen.add(id(one))
+            traceback.clear_frames(one.__traceback__)
+            errors += [one.__cause__, one.__context__]
+
+
+def _failures(error: BaseException) -> list[BaseException]:
+    """What each rank raised, if this is DCP's `CheckpointException`."""
+    return [failure for failure, _ in getattr(error, "failures", {}).values()]
+
+
+def _text(error: BaseException) -> str:
+    return str(next(iter(_failures(error)), error))
+
+
 @cache
 def _finish_at_exit() -> None:
     # By the time `atexit` runs, thread pools refuse work, and with them uploads and DNS look-ups.
     threading._register_atexit(_finish)  # type: ignore[attr-defined]
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget)
 
 
 def _finish() -> None:
@@ -106,3 +158,12 @@ def _finish() -> None:
         wait_for_earlier_save()
     except Exception as error:
         print(f"xla_dcp: THE LAST CHECKPOINT WAS NOT SAVED: {error}", file=sys.stderr)
+    for close in list(_closers):
+        close()
+
+
+def _forget() -> None:
+    """A data loader's worker, forked during a save, would wait at its exit for ever."""
+    global _latest
+    _latest = None
+    _closers.clear()

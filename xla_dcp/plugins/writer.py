@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -33,7 +32,6 @@ from xla_dcp.state.snapshot import snapshot
 from xla_dcp.stores.uris import Uri
 from xla_dcp.transfer.budget import DEFAULT_MEMORY_LIMIT
 
-_LOG = logging.getLogger("xla_dcp")
 _CACHED_PLANS = (
     "XLAWriter cannot serve a planner with enable_plan_caching=True: DCP's cache overlooks a "
     "changed dtype, and replays an earlier save's file names. XLASavePlanner caches safely"
@@ -44,8 +42,8 @@ class XLAWriter(StorageWriter):
     """Writes each host's own shards to a folder or a bucket, and commits them atomically."""
 
     # DCP takes a writer for its stager if it has these and the three staging methods.
-    _synchronize_after_execute = False
-    should_synchronize_after_execute = False
+    _synchronize_after_execute = True
+    should_synchronize_after_execute = True
 
     def __init__(
         self,
@@ -160,7 +158,9 @@ class XLAWriter(StorageWriter):
         return staged
 
     def synchronize_staging(self) -> None:
-        """Staging is over when `stage` returns."""
+        """Staging is over when `stage` returns, but only now has DCP made its future."""
+        call = torch_private.dcp_caller_locals("state_dict_saver", "async_save") or {}
+        background.adopt(call.values())
 
     def close(self) -> None:
         """Wait for the save that is running in the background, if there is one."""
@@ -209,9 +209,6 @@ class XLAWriter(StorageWriter):
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            # In the background, DCP keeps the error in a future that may never be looked at.
-            if torch_private.is_dcp_background_thread():
-                _LOG.error("the save to %s failed: %s", self._store.uri, error)
+        except Exception:
             self._abandon()
             raise
