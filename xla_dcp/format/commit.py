@@ -6,15 +6,16 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from xla_dcp.errors import CheckpointError
 from xla_dcp.format.checkpoint import METADATA
 from xla_dcp.format.chunks import checksum
 from xla_dcp.format.index import open_index
-from xla_dcp.stores.base import Bytes, ConflictError, Store
+from xla_dcp.stores.base import Bytes, ConflictError, Store, ticket_name
+from xla_dcp.stores.bucket import BucketStore
 
 _LOG = logging.getLogger("xla_dcp")
 _DATA_FILE = re.compile(r"[0-9a-f]{4}-([0-9a-f]{16})-([0-9]+)-([0-9]+)\.distcp")
@@ -97,6 +98,40 @@ class Commit:
         )
 
 
+class Fence:
+    """Tells an attempt whether a sweep that was no commit has taken it for dead.
+
+    In a bucket the ticket is the version of `.metadata`, which only a commit voids, so such a sweep
+    cannot stop the attempt. It deletes this marker before it looks at what is live. So if the
+    marker outlasts the commit, any sweep will see that commit and spare its files.
+    """
+
+    def __init__(self, store: Store, attempt: str) -> None:
+        self.attempt, self._store = attempt, store
+        self._marker = ticket_name(METADATA, attempt)
+        # Where the ticket is a file, it has this name, and the commit itself needs it.
+        self._is_needed = isinstance(store, BucketStore)
+        if self._is_needed:
+            store.write(self._marker, b"")
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Goes round the commit."""
+        self._require_marker()
+        yield
+        self._require_marker()
+        if self._is_needed:
+            with suppress(CheckpointError):
+                self._store.delete(self._marker)
+
+    def _require_marker(self) -> None:
+        if self._is_needed and self._store.size(self._marker) is None:
+            raise ConflictError(
+                f"another job has overtaken the save to {self._store.uri}, or cleared it as dead; "
+                "make sure that only one job writes to the run"
+            )
+
+
 def sweep(store: Store, names: Iterable[str]) -> None:
     """Delete those of our files that belong to no live checkpoint.
 
@@ -108,6 +143,9 @@ def sweep(store: Store, names: Iterable[str]) -> None:
         return
     for attempt in set(attempts.values()):
         store.revoke(METADATA, attempt)
+    for marker in [name for name in attempts if _TICKET.fullmatch(name)]:
+        store.delete(marker)
+        del attempts[marker]
     live = open_index(store)
     if live is None and store.size(METADATA) is not None:
         return

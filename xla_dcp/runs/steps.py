@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,11 @@ from xla_dcp.format.commit import attempt_of
 from xla_dcp.format.index import NativeCheckpoint, open_index
 from xla_dcp.runs.notes import Identity, Notes, decode_notes
 from xla_dcp.stores.base import StorageError, Store
+from xla_dcp.stores.redaction import split_query
 
 State = Literal["complete", "stock", "incomplete", "damaged"]
 
+MAX_STEP = 10**18 - 1
 _STEP_NAME = re.compile(r"0|[1-9][0-9]{0,17}")
 _LOOKS = 3
 
@@ -63,6 +66,12 @@ class StepInfo:
     def other_attempts(self) -> frozenset[str]:
         """Saves that left files here and are not the committed one."""
         return frozenset(filter(None, map(attempt_of, self.files))) - {self.attempt}
+
+
+def step_uri(run: str, step: int) -> str:
+    """`run` must be normalized. A query, which may hold credentials, stays at the end."""
+    path, query = (run, "") if os.path.isabs(run) else split_query(run)
+    return f"{path}/{step}{query}"
 
 
 def list_steps(store: Store, earlier: Iterable[StepInfo] = ()) -> list[StepInfo]:
