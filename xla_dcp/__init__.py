@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from xla_dcp.plugins.reader import XLAReader
     from xla_dcp.plugins.save_planner import XLASavePlanner
     from xla_dcp.plugins.writer import XLAWriter
+    from xla_dcp.runs.manager import CheckpointManager
     from xla_dcp.state.random_state import RandomState
     from xla_dcp.workflows.restoring import load, restore
     from xla_dcp.workflows.saving import async_save, save
 
 # Imported on first use, so that the command line starts without torch.
 _LAZY = {
+    "CheckpointManager": "runs.manager",
     "RandomState": "state.random_state",
     "RestoreReport": "plugins.load_planner",
     "XLALoadPlanner": "plugins.load_planner",
@@ -38,6 +40,7 @@ _LAZY = {
 
 __all__ = [
     "CheckpointError",
+    "CheckpointManager",
     "CheckpointNotFoundError",
     "CheckpointWarning",
     "CorruptCheckpointError",
