@@ -12,6 +12,7 @@ import torch
 
 from xla_dcp.engine.options import Meter, ReadOptions
 from xla_dcp.errors import CheckpointError, CorruptCheckpointError, StateMismatchError
+from xla_dcp.format import limits
 from xla_dcp.format.checkpoint import Checkpoint, Region, blaming
 from xla_dcp.format.chunks import Chunks, File
 from xla_dcp.format.frames import torch_dtype
@@ -33,8 +34,6 @@ from xla_dcp.transfer.reading import Job, Pipeline
 _CPU = OnDevice(torch.device("cpu"))
 _NO_FILES = Tuning(threads=1, request_bytes=1 << 20, gap_bytes=0)
 _FEW_FILES = 3
-# Views may share their data, but a checkpoint that declares far more than it holds is damaged.
-_MAX_EXPANSION, _FREE_EXPANSION_BYTES = 64, 64 << 20
 
 
 class Request(NamedTuple):
@@ -79,7 +78,7 @@ class Reading:
             _require_files({checkpoint.files[number]: key for number, key in needs.items()})
         declared = sum({entry.tied_to or entry.key: entry.nbytes for entry in stored}.values())
         held = sum(checkpoint.files[number].size for number in needs)
-        if declared > _MAX_EXPANSION * held + _FREE_EXPANSION_BYTES:
+        if declared > limits.MAX_EXPANSION * held + limits.FREE_EXPANSION_BYTES:
             raise CorruptCheckpointError(f"{checkpoint.uri} declares more data than it holds")
         self._checked.update(entry.key for entry in entries)
 

@@ -9,3 +9,5 @@ MAX_TABLE_BYTES = 4 << 30
 MAX_STOCK_METADATA_BYTES = 2 << 30
 MAX_BLOCK_BYTES = 16 << 20
 MAX_FRAME_BYTES = 1 << 20
+# Views may share their data, but a checkpoint that declares far more than it holds is damaged.
+MAX_EXPANSION, FREE_EXPANSION_BYTES = 64, 64 << 20
