@@ -7,9 +7,12 @@ from typing import Any
 
 from xla_dcp.errors import CheckpointNotFoundError, name_some
 from xla_dcp.format.checkpoint import METADATA, Checkpoint
+from xla_dcp.format.chunks import File
 from xla_dcp.format.commit import attempt_of
 from xla_dcp.format.index import open_index
-from xla_dcp.stores.base import Store
+from xla_dcp.legacy import detection
+from xla_dcp.legacy.foreign import describe_folder
+from xla_dcp.stores.base import Listing, Store, is_plain_name
 from xla_dcp.stores.uris import Uri, open_store, split
 
 
@@ -22,11 +25,23 @@ def checkpoint_store(uri: Uri, storage_options: Mapping[str, Any] | None) -> Sto
 def open_checkpoint(
     uri: Uri, storage_options: Mapping[str, Any] | None = None, *, trusted: bool = False
 ) -> Checkpoint:
-    """Opening one of our own does not import torch."""
+    """Ours, stock DCP's or an old file. Opening one of our own does not import torch."""
     store = checkpoint_store(uri, storage_options)
-    checkpoint = open_folder(store, trusted=trusted)
+    if (checkpoint := open_folder(store, trusted=trusted)) is not None:
+        return checkpoint
+    parent_uri, name = split(uri)
+    parent = None
+    if name != METADATA and is_plain_name(name):
+        parent = open_store(parent_uri, storage_options)
+        if (size := parent.size(name)) is not None:
+            return detection.open_file(File(parent, name, size), trusted=trusted)
+    listing = store.listing()
+    if listing.files and not any(map(attempt_of, listing.files)):
+        checkpoint = detection.open_in_folder(store, listing, trusted=trusted)
+    elif parent is not None and not listing.files and not listing.folders:
+        checkpoint = detection.open_by_prefix(parent, name, trusted=trusted)
     if checkpoint is None:
-        raise not_found(store)
+        raise not_found(store, listing)
     return checkpoint
 
 
@@ -41,8 +56,8 @@ def open_folder(store: Store, *, trusted: bool = False) -> Checkpoint | None:
     return open_stock(store, size, trusted=trusted)
 
 
-def not_found(store: Store) -> CheckpointNotFoundError:
-    listing = store.listing()
+def not_found(store: Store, listing: Listing | None = None) -> CheckpointNotFoundError:
+    listing = listing or store.listing()
     steps = sorted((n for n in listing.folders if n.isascii() and n.isdigit()), key=int)
     if steps:
         found = (
@@ -51,6 +66,8 @@ def not_found(store: Store) -> CheckpointNotFoundError:
         )
     elif any(map(attempt_of, listing.files)):
         found = f"it has no {METADATA}, only the files of a save that has not finished"
+    elif description := describe_folder(listing):
+        found = f"it seems to be {description}"
     elif names := sorted([*listing.files, *(f"{name}/" for name in listing.folders)]):
         found = f"it has no {METADATA}, and holds {name_some(names, 8)}"
     else:

@@ -36,6 +36,14 @@ _CLASSES: tuple[type, ...] = (
 _PATHS = ("Path", "PosixPath", "WindowsPath", "PurePath", "PurePosixPath", "PureWindowsPath")
 _COLLECTIONS = (list, tuple, dict, set, frozenset, collections.deque, torch.Size)
 _PLAIN_ITEMS = (list, tuple, dict)
+_ARRAYS = (
+    torch.Tensor,
+    torch.UntypedStorage,
+    torch.TypedStorage,
+    np.ndarray,
+    np.generic,
+    bytearray,
+)
 # The only arguments that pickling gives these. Others can ask for any amount of memory or time.
 _ARGUMENT_TYPES: dict[Any, tuple[type, ...]] = {
     **dict.fromkeys((*_COLLECTIONS, collections.OrderedDict, collections.Counter), _PLAIN_ITEMS),
@@ -86,6 +94,11 @@ class ValuePolicy(Policy):
         else:
             return False
         return True
+
+    def fill(self, container: Any, items: list[Any]) -> bool:
+        if isinstance(container, _ARRAYS) and not self._trusted:
+            raise UntrustedError("it writes into an array")
+        return False
 
     def _check(self, function: Any, arguments: tuple[Any, ...]) -> None:
         if self._trusted or not isinstance(function, type):
@@ -138,7 +151,23 @@ def _with_attributes(function: Any, cls: Any, arguments: Any, state: Any) -> Any
 
 def _device_tensor_on_cpu(data: Any, dtype: torch.dtype, _device: Any, requires_grad: bool) -> Any:
     tensor = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
-    return tensor.to(dtype).requires_grad_(requires_grad)
+    return cast_tensor(tensor, dtype).requires_grad_(requires_grad)
+
+
+def cast_tensor(tensor: Any, dtype: Any) -> torch.Tensor:
+    """`tensor.to(dtype)`, for arguments that came out of a file."""
+    if not isinstance(tensor, torch.Tensor) or not isinstance(dtype, torch.dtype):
+        raise MalformedError("a tensor has no data or no dtype")
+    if tensor.dtype != dtype:
+        _require_dense(tensor)
+        if tensor.is_complex() and not dtype.is_complex:
+            raise MalformedError("a real tensor has complex data")
+    return tensor.to(dtype)
+
+
+def _require_dense(tensor: torch.Tensor) -> None:
+    if tensor.numel() * tensor.element_size() > tensor.untyped_storage().nbytes():
+        raise MalformedError("a tensor is larger than its data")
 
 
 def _latin1_bytes(text: str, encoding: str = "latin1") -> bytes:

@@ -52,7 +52,7 @@ def build_array(array: np.ndarray[Any, Any], state: Any) -> None:
         fits = type(data) is bytes and len(data) == count * dtype.itemsize
     if not fits or array.size or array.base is not None:
         raise MalformedError("a numpy array's data does not match its shape")
-    array.__setstate__((1, tuple(shape), dtype, bool(fortran), data))
+    array.__setstate__((1, tuple(shape), dtype, bool(fortran), data))  # type: ignore[arg-type]
 
 
 def _scalar(dtype: Any, data: Any) -> Any:

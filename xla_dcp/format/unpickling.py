@@ -6,15 +6,28 @@ import _compat_pickle
 import io
 import pickle
 import struct
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Protocol
 
 from xla_dcp.errors import CheckpointError
 from xla_dcp.format import limits
 from xla_dcp.format.header import MalformedError
 
 Name = tuple[str, str]
-_MAX_HASHED_ITEMS = 1 << 24
+# A pickle can use one object any number of times, so the items that its steps go through are
+# counted against its length. Pickles that Python writes need less than two for each byte.
+_ITEMS_PER_BYTE, _FREE_ITEMS = 16, 1 << 22
+_SIZED = (str, bytes, bytearray, list, tuple, dict, set, frozenset, deque)
+_MAX_EQUAL_HASHES = 256
+
+
+class Stream(Protocol):
+    """`read` must not allocate more than is left."""
+
+    def read(self, size: int, /) -> bytes: ...
+    def readline(self) -> bytes: ...
+    def tell(self) -> int: ...
 
 
 class UntrustedError(CheckpointError):
@@ -42,11 +55,15 @@ class Policy:
         """Give `instance` its state and return True, or return False for pickle's usual way."""
         return False
 
+    def fill(self, container: Any, items: list[Any]) -> bool:
+        """Like `build`, for the items, or the keys and values, that are added to a container."""
+        return False
+
     def persistent(self, identifier: Any) -> Any:
         raise MalformedError("it refers to data outside itself")
 
 
-def unpickle(data: bytes | io.BytesIO, policy: Policy, *, trusted: bool = False) -> Any:
+def unpickle(data: bytes | Stream, policy: Policy, *, trusted: bool = False) -> Any:
     """Load one pickle. With `trusted`, names that `policy` refuses are imported after all."""
     stream = io.BytesIO(data) if isinstance(data, bytes) else data
     try:
@@ -68,8 +85,10 @@ class _Unpickler(pickle._Unpickler):
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[Any]]
 
-    def __init__(self, stream: io.BytesIO, policy: Policy, trusted: bool) -> None:
+    def __init__(self, stream: Stream, policy: Policy, trusted: bool) -> None:
         super().__init__(stream, encoding="utf-8")
+        self._stream, self._start, self._spent = stream, stream.tell(), 0
+        self._hashed: dict[int, set[Any]] = {}
         self._policy, self._trusted = policy, trusted
         self._named: dict[int, Any] = {}
         self._tuples: dict[int, tuple[int, int, object]] = {}
@@ -95,20 +114,74 @@ class _Unpickler(pickle._Unpickler):
     def _reduce(self) -> None:
         arguments, function = self.stack.pop(), self.stack[-1]
         self._require_named(function)
-        self.stack[-1] = self._policy.call(function, _require_tuple(arguments))
+        self._charge(_require_tuple(arguments))
+        if isinstance(function, type) and issubclass(function, dict | set | frozenset):
+            for items in arguments:
+                self._charge_keys(_keys_among(items, function))
+        self.stack[-1] = self._policy.call(function, arguments)
 
     def _new_object(self, keywords: dict[str, Any] | None = None) -> None:
         arguments, cls = self.stack.pop(), self.stack[-1]
         self._require_named(cls)
-        self.stack[-1] = self._policy.create(cls, _require_tuple(arguments), keywords or {})
+        self._charge((*_require_tuple(arguments), keywords))
+        if cls is frozenset and arguments:
+            self._charge_keys(_keys_among(arguments[0], cls))
+        self.stack[-1] = self._policy.create(cls, arguments, keywords or {})
 
     def _build(self) -> None:
         if id(self.stack[-2]) in self._named:
             raise UntrustedError("it tries to change a class or a function")
-        if self._policy.build(self.stack[-2], self.stack[-1]):
+        instance, state = self.stack[-2:]
+        if "__setstate__" in getattr(instance, "__dict__", ()) and not self._trusted:
+            raise UntrustedError("it gives an object a method of its own")
+        self._charge(state if isinstance(state, tuple) else (state,))
+        if self._policy.build(instance, state):
             self.stack.pop()
         else:
-            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
+
+    # Methods are taken from the class, since the pickle can set an instance's attributes.
+    def _append(self, items: list[Any]) -> None:
+        if not self._policy.fill(container := self.stack[-1], items):
+            for item in items:
+                type(container).append(container, item)
+
+    def _set_items(self, items: list[Any]) -> None:
+        self._charge_keys(items[::2])
+        if not self._policy.fill(container := self.stack[-1], items):
+            for key, value in zip(items[::2], items[1::2], strict=True):
+                container[key] = value
+
+    def _add_items(self, items: list[Any]) -> None:
+        self._charge_keys(items)
+        if not self._policy.fill(container := self.stack[-1], items):
+            for item in items:
+                type(container).add(container, item)
+
+    def _push_keyed(self, kind: type, items: list[Any]) -> None:
+        self._charge_keys(items[::2] if kind is dict else items)
+        pairs = zip(items[::2], items[1::2], strict=True)
+        self.stack.append(kind(pairs if kind is dict else items))
+
+    def _charge(self, arguments: Iterable[Any]) -> None:
+        self._spend(sum(1 + _length(argument) for argument in arguments))
+
+    def _charge_keys(self, keys: Iterable[Any]) -> None:
+        for key in keys:
+            if type(key) is str or (type(key) is int and key.bit_length() < 60):
+                continue
+            self._spend(self._tuples.get(id(key), (0, _length(key), None))[1])
+            # Text is hashed with a secret. Other keys can be made to collide, at quadratic cost.
+            if type(key) in (int, float, complex, tuple, frozenset, range):
+                equal = self._hashed.setdefault(hash(key), set())
+                equal.add(key)
+                if len(equal) > _MAX_EQUAL_HASHES:
+                    raise MalformedError("its keys collide past the limit")
+
+    def _spend(self, items: int) -> None:
+        self._spent += items
+        if self._spent > _FREE_ITEMS + _ITEMS_PER_BYTE * (self._stream.tell() - self._start):
+            raise MalformedError("its pickle repeats its own parts past the limit")
 
     def _push_tuple(self, items: list[Any]) -> None:
         # Hashing a tuple recurses in C with no limit, and visits a shared part once for each use.
@@ -118,14 +191,14 @@ class _Unpickler(pickle._Unpickler):
                 inner = self._tuples.get(id(item), (1, len(item), None))
                 depth, weight = max(depth, inner[0] + 1), weight + inner[1]
         made = tuple(items)
-        if depth > limits.MAX_NESTING or weight > len(items) + _MAX_HASHED_ITEMS:
+        if depth > limits.MAX_NESTING or weight > len(items) + 4 * _FREE_ITEMS:
             raise MalformedError("its tuples are nested past the limit")
         if depth > 1:
             self._tuples[id(made)] = (depth, weight, made)
         self.stack.append(made)
 
-    def _short_tuple(self, length: int) -> None:
-        self._push_tuple([self.stack.pop() for _ in range(length)][::-1])
+    def _pop(self, count: int) -> list[Any]:
+        return [self.stack.pop() for _ in range(count)][::-1]
 
     def _bytearray(self) -> None:
         (length,) = struct.unpack("<Q", self.read(8))
@@ -141,9 +214,16 @@ class _Unpickler(pickle._Unpickler):
             pickle.NEWOBJ_EX[0]: lambda self: self._new_object(self.stack.pop()),
             pickle.BUILD[0]: _build,
             pickle.TUPLE[0]: lambda self: self._push_tuple(self.pop_mark()),
-            pickle.TUPLE1[0]: lambda self: self._short_tuple(1),
-            pickle.TUPLE2[0]: lambda self: self._short_tuple(2),
-            pickle.TUPLE3[0]: lambda self: self._short_tuple(3),
+            pickle.TUPLE1[0]: lambda self: self._push_tuple(self._pop(1)),
+            pickle.TUPLE2[0]: lambda self: self._push_tuple(self._pop(2)),
+            pickle.TUPLE3[0]: lambda self: self._push_tuple(self._pop(3)),
+            pickle.APPEND[0]: lambda self: self._append(self._pop(1)),
+            pickle.APPENDS[0]: lambda self: self._append(self.pop_mark()),
+            pickle.SETITEM[0]: lambda self: self._set_items(self._pop(2)),
+            pickle.SETITEMS[0]: lambda self: self._set_items(self.pop_mark()),
+            pickle.ADDITEMS[0]: lambda self: self._add_items(self.pop_mark()),
+            pickle.DICT[0]: lambda self: self._push_keyed(dict, self.pop_mark()),
+            pickle.FROZENSET[0]: lambda self: self._push_keyed(frozenset, self.pop_mark()),
             pickle.BYTEARRAY8[0]: _bytearray,
         }
     )
@@ -152,6 +232,21 @@ class _Unpickler(pickle._Unpickler):
             pickle.INST + pickle.OBJ + pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _refuse_opcode
         )
     )
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, _SIZED):
+        return len(value)
+    return value.bit_length() // 8 if isinstance(value, int) else 0
+
+
+def _keys_among(items: Any, container: type) -> Iterable[Any]:
+    """What `container(items)` will hash."""
+    if not isinstance(items, list | tuple):
+        return ()
+    if issubclass(container, set | frozenset) or container.__name__ == "Counter":
+        return items
+    return (pair[0] for pair in items if isinstance(pair, list | tuple) and pair)
 
 
 def _require_tuple(arguments: Any) -> tuple[Any, ...]:
