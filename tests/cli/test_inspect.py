@@ -1,0 +1,69 @@
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+
+import xla_dcp
+from tests.cli.damage import Custom, flip
+from tests.support.counting import data_reads
+
+
+def test_the_tree_shows_each_key_and_reads_no_data(cli, saved):
+    with data_reads() as reads:
+        lines = [
+            " ".join(line.split()) for line in cli("inspect", saved, expect=0).out.splitlines()
+        ]
+    assert not reads
+    assert lines[0].startswith(f"{saved}: xla-dcp, 13 keys, 2.9 MB, saved 20")
+    assert lines[1:5] == [
+        "key shape dtype size note",
+        "model 2.9 MB 7 keys",
+        "├─ embed.weight [50, 16] float32 3.2 kB",
+        "├─ up.weight [700, 1024] float32 2.9 MB",
+    ]
+    assert "└─ head.weight [50, 16] float32 3.2 kB tied to model.embed.weight" in lines
+    assert "│ └─ exp_avg [5, 3] float32 60 bytes" in lines
+    assert lines[-1] == "unused 0 bytes 0 keys"
+
+
+def test_depth_and_keys(cli, saved):
+    tops = [line.split()[0] for line in cli("inspect", saved, "--depth", 1).out.splitlines()[2:]]
+    assert tops == ["model", "optimizer", "step", "unused"]
+    found = cli("inspect", saved, "--key", "*.bias", "--json").json
+    assert (found["bytes"], found["world_size"]) == (14, 1)
+    described = {"key": "model.up.bias", "kind": "tensor", "shape": [7], "dtype": "bfloat16"}
+    assert found["keys"] == [{**described, "bytes": 14, "sharding": None, "tied_to": None}]
+    cli("inspect", saved, "--key", "modle").refused("it holds 'model', 'optimizer'")
+
+
+def test_other_formats(cli, tmp_path):
+    tensors = {"w": torch.ones(2, 3)}
+    dcp.save(tensors, checkpoint_id=tmp_path / "stock DCP")
+    torch.save(tensors, tmp_path / "torch.save")
+    save_file(tensors, tmp_path / "safetensors")
+    for path in tmp_path.iterdir():
+        found = cli("inspect", path, "--json", expect=0).json
+        assert (found["format"], found["keys"][0]["shape"]) == (path.name, [2, 3])
+        assert "[2, 3]" in cli("inspect", path, expect=0).out
+
+
+def test_values_are_not_opened(cli, tmp_path):
+    state = {"odd": Custom(), "own": xla_dcp.PerRank(1), "later": torch.empty(3, device="meta")}
+    with pytest.warns(xla_dcp.CheckpointWarning):
+        xla_dcp.save(state, tmp_path)
+    loads, out = Custom.loads, cli("inspect", tmp_path, expect=0).out
+    assert "for each of 1 rank" in out and "on meta" in out
+    assert Custom.loads == loads
+
+
+def test_an_empty_checkpoint(cli, tmp_path):
+    xla_dcp.save({}, tmp_path / "a")
+    assert "0 keys" in cli("inspect", tmp_path / "a", expect=0).out
+    cli("convert", tmp_path / "a", tmp_path / "b", expect=0)
+    cli("verify", tmp_path / "b", expect=0)
+    cli("diff", tmp_path / "a", tmp_path / "b", expect=0)
+
+
+def test_a_damaged_index(cli, saved):
+    flip(saved / ".metadata", -100)
+    cli("inspect", saved).refused("is damaged", status=1)

@@ -1,0 +1,99 @@
+"""`verify` and `diff`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from xla_dcp.cli import arguments
+from xla_dcp.cli.output import counted, progress_bar, say, say_json, say_table, size_text
+from xla_dcp.engine.opening import open_checkpoint
+from xla_dcp.engine.options import ReadOptions
+from xla_dcp.tools import verify as verifying
+from xla_dcp.tools.findings import Findings
+
+
+@click.command()
+@click.argument("uri")
+@arguments.memory_option
+@arguments.storage_option
+@arguments.json_option
+def verify(uri: str, memory_limit: int, storage: arguments.Storage, as_json: bool) -> int:
+    """Check every block, and name each damaged key."""
+    (own,) = arguments.options_for(storage, 1)
+    with progress_bar("verifying") as progress:
+        options = ReadOptions(storage_options=own, memory_limit=memory_limit, progress=progress)
+        findings = verifying.verify(uri, options)
+    if as_json:
+        say_json(_as_json(findings))
+    else:
+        _describe(findings)
+    return int(bool(findings.damage))
+
+
+def _as_json(findings: Findings) -> dict[str, Any]:
+    return {
+        "uri": findings.uri,
+        "ok": not findings.damage,
+        "keys": findings.keys,
+        "checked_bytes": findings.checked_bytes,
+        "damaged_keys": findings.damaged_keys,
+        "damage": [{"fault": fault, "keys": list(keys)} for fault, keys in findings.damage.items()],
+        "not_checked": findings.not_checked,
+    }
+
+
+def _describe(findings: Findings) -> None:
+    for fault, keys in findings.damage.items():
+        say(fault)
+        for key in keys:
+            say(f"  {key}")
+    for what in findings.not_checked:
+        say(f"not checked: {what}")
+    total = counted(findings.keys, "key")
+    if not findings.damage:
+        checked = size_text(findings.checked_bytes)
+        say(f"{findings.uri}: no damage found in {total}, {checked} checked")
+    elif harmed := len(findings.damaged_keys):
+        say(f"{findings.uri} is damaged in {harmed:,} of {total}")
+    else:
+        say(f"{findings.uri} is damaged")
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@arguments.key_option
+@arguments.trusted_option
+@arguments.memory_option
+@arguments.two_storage_options
+@arguments.json_option
+def diff(
+    a: str,
+    b: str,
+    keys: Sequence[str],
+    trusted: bool,
+    memory_limit: int,
+    storage: arguments.Storage,
+    as_json: bool,
+) -> int:
+    """Show the keys, shapes and values that differ, bit for bit."""
+    own = arguments.options_for(storage, 2)
+    one, other = (open_checkpoint(*pair, trusted=trusted) for pair in zip((a, b), own, strict=True))
+    from xla_dcp.tools.diff import compare  # Imports torch.
+
+    with progress_bar("comparing") as progress:
+        options = ReadOptions(memory_limit=memory_limit, trusted=trusted, progress=progress)
+        result = compare(one, other, keys, options)
+    found, total = result.differences, counted(result.keys, "key")
+    if as_json:
+        say_json({"a": one.uri, "b": other.uri, "same": not found, **dataclasses.asdict(result)})
+    elif found:
+        say_table(("key", "difference"), ((each.key, each.detail) for each in found))
+        say(f"differences in {len(found):,} of {total}")
+    else:
+        say(f"no difference in {total}")
+    return int(bool(found))

@@ -1,0 +1,101 @@
+"""`convert` and `add-stock-metadata`."""
+
+from __future__ import annotations
+
+from typing import Any, get_args
+
+import click
+
+from xla_dcp.cli import arguments
+from xla_dcp.cli.output import counted, progress_bar, say, say_json, size_text
+from xla_dcp.engine.opening import open_checkpoint
+from xla_dcp.engine.options import ReadOptions
+from xla_dcp.errors import CheckpointError
+from xla_dcp.format.index import NativeCheckpoint
+from xla_dcp.tools import convert as converting
+from xla_dcp.tools.selection import Choice
+from xla_dcp.tools.stock_section import add_stock_section, has_stock_section
+from xla_dcp.tools.targets import Format, Target, find_target
+
+
+@click.command()
+@click.argument("src")
+@click.argument("dst")
+@click.option("--to", type=click.Choice(get_args(Format)), help="The format, whatever DST's name.")
+@arguments.key_option
+@click.option("--exclude", metavar="KEY", multiple=True, help="Like --key, but leaves keys out.")
+@click.option("--strip-prefix", metavar="PREFIX", default="", help="Take a dotted prefix off keys.")
+@click.option("--unwrap", is_flag=True, help="Take _orig_module and other wrappers out of keys.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["bfloat16", "float16", "float32", "float64"]),
+    help="Cast floating-point tensors.",
+)
+@click.option(
+    "--max-shard-size",
+    metavar="SIZE",
+    type=arguments.parse_size,
+    help="For a folder of safetensors.  [default: 5GB]",
+)
+@click.option("--overwrite", is_flag=True, help="Replace an existing target.")
+@arguments.trusted_option
+@arguments.memory_option
+@arguments.two_storage_options
+@arguments.json_option
+def convert(src: str, dst: str, storage: arguments.Storage, as_json: bool, **flags: Any) -> None:
+    """Copy a checkpoint, or write it in another format.
+
+    SRC's format is detected. DST is one file if it ends in .safetensors, .pt, .pth, .bin or .ckpt,
+    and otherwise a folder in xla_dcp's own format. With `--to safetensors`, a folder gets shards
+    and the Hugging Face index.
+    """
+    for_source, for_target = arguments.options_for(storage, 2)
+    target = find_target(dst, flags["to"], for_target)
+    how, trusted = _conversion(flags, target), flags["trusted"]
+    source = open_checkpoint(src, for_source, trusted=trusted)
+    with progress_bar("converting") as progress:
+        options = ReadOptions(
+            memory_limit=flags["memory_limit"], trusted=trusted, progress=progress
+        )
+        done = converting.convert(source, target, how, options)
+    if as_json:
+        places = {"source": source.uri, "target": target.uri, "format": target.format}
+        say_json(places | {"keys": done.keys, "bytes": done.nbytes, "left_out": done.left_out})
+    else:
+        what = f"{counted(done.keys, 'key')}, {size_text(done.nbytes)}"
+        say(f"wrote {target.uri} in the {target.format} format: {what}")
+
+
+def _conversion(flags: dict[str, Any], target: Target) -> converting.Conversion:
+    if flags["max_shard_size"] and not target.is_sharded:
+        raise click.UsageError("--max-shard-size needs a folder as DST, and --to safetensors.")
+    choice = Choice(
+        keys=flags["keys"],
+        excluded=flags["exclude"],
+        prefix=flags["strip_prefix"],
+        unwrap=flags["unwrap"],
+    )
+    return converting.Conversion(
+        choice=choice,
+        dtype=flags["dtype"],
+        shard_bytes=flags["max_shard_size"] or converting.DEFAULT_SHARD_BYTES,
+        overwrite=flags["overwrite"],
+    )
+
+
+@click.command("add-stock-metadata")
+@click.argument("uri")
+@arguments.trusted_option
+@arguments.storage_option
+@arguments.json_option
+def add_stock_metadata(uri: str, trusted: bool, storage: arguments.Storage, as_json: bool) -> None:
+    """Let stock PyTorch read a save made with stock_metadata=False."""
+    checkpoint = open_checkpoint(uri, *arguments.options_for(storage, 1), trusted=trusted)
+    if not isinstance(checkpoint, NativeCheckpoint):
+        raise CheckpointError(f"{checkpoint.uri} is not in xla_dcp's format; see `xla-dcp convert`")
+    if added := not has_stock_section(checkpoint):
+        add_stock_section(checkpoint, trusted=trusted)
+    if as_json:
+        say_json({"uri": checkpoint.uri, "added": added})
+    else:
+        say(f"{checkpoint.uri} {'now has' if added else 'already has'} the stock metadata")

@@ -1,0 +1,113 @@
+"""`inspect`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+
+from xla_dcp.cli import arguments
+from xla_dcp.cli.output import counted, iso_time, say, say_json, say_table, size_text
+from xla_dcp.engine.opening import open_checkpoint
+from xla_dcp.format.checkpoint import Checkpoint
+from xla_dcp.format.header import Entry
+from xla_dcp.format.index import NativeCheckpoint
+from xla_dcp.format.tree import Tree, step_text
+from xla_dcp.legacy.checkpoint import OldCheckpoint
+from xla_dcp.tools.selection import Choice, choose
+
+_HEADINGS = ("key", "shape", "dtype", "size", "sharding", "note")
+
+
+@click.command()
+@click.argument("uri")
+@arguments.key_option
+@click.option("--depth", type=click.IntRange(1), metavar="N", help="Show N levels of the tree.")
+@arguments.trusted_option
+@arguments.storage_option
+@arguments.json_option
+def inspect(
+    uri: str,
+    keys: Sequence[str],
+    depth: int | None,
+    trusted: bool,
+    storage: arguments.Storage,
+    as_json: bool,
+) -> None:
+    """Show a checkpoint's keys, reading no tensor data."""
+    checkpoint = open_checkpoint(uri, *arguments.options_for(storage, 1), trusted=trusted)
+    selection = choose(checkpoint, Choice(keys=keys))
+    entries = selection.entries
+    summary = _summary(checkpoint, entries.values())
+    if as_json:
+        say_json(summary | {"keys": [_as_json(entry) for entry in entries.values()]})
+        return
+    facts = [summary["format"], counted(len(entries), "key"), size_text(summary["bytes"])]
+    if summary["created"]:
+        facts.append(f"saved {summary['created']} by {counted(summary['world_size'], 'rank')}")
+    say(f"{checkpoint.uri}: {', '.join(facts)}")
+    if selection.tree.children:
+        say_table(_HEADINGS, _rows(selection.tree, entries, None, depth))
+
+
+def _summary(checkpoint: Checkpoint, entries: Iterable[Entry]) -> dict[str, Any]:
+    ours = isinstance(checkpoint, NativeCheckpoint)
+    return {
+        "uri": checkpoint.uri,
+        "format": _format_of(checkpoint),
+        "created": iso_time(checkpoint.header.created) if ours else None,
+        "world_size": checkpoint.header.world_size if ours else None,
+        "bytes": _bytes_of(entries),
+    }
+
+
+def _format_of(checkpoint: Checkpoint) -> str:
+    if isinstance(checkpoint, OldCheckpoint):
+        return checkpoint.kind
+    return "xla-dcp" if isinstance(checkpoint, NativeCheckpoint) else "stock DCP"
+
+
+def _bytes_of(entries: Iterable[Entry]) -> int:
+    """Tied keys count once."""
+    return sum({e.tied_to or e.key: e.nbytes for e in entries if e.kind != "meta"}.values())
+
+
+def _as_json(entry: Entry) -> dict[str, Any]:
+    return {
+        "key": entry.key,
+        "kind": entry.kind,
+        "shape": entry.shape if entry.is_tensor else None,
+        "dtype": entry.dtype if entry.is_tensor else None,
+        "bytes": _bytes_of([entry]),
+        "sharding": entry.sharding or None,
+        "tied_to": entry.tied_to,
+    }
+
+
+def _rows(
+    tree: Tree, entries: Mapping[str, Entry], indent: str | None, depth: int | None
+) -> Iterator[Sequence[str]]:
+    for number, (step, child) in enumerate(tree.children.items(), 1):
+        branch, below = ("└─ ", "   ") if number == len(tree.children) else ("├─ ", "│  ")
+        name = step_text(step) if indent is None else indent + branch + step_text(step)
+        if child.is_leaf:
+            yield (name, *_cells(entries[child.node.key]))
+            continue
+        inside = [entries[key] for key in child.keys()]  # noqa: SIM118
+        yield name, "", "", size_text(_bytes_of(inside)), "", counted(len(inside), "key")
+        if depth != 1:
+            yield from _rows(
+                child, entries, "" if indent is None else indent + below, depth and depth - 1
+            )
+
+
+def _cells(entry: Entry) -> tuple[str, ...]:
+    size = size_text(entry.nbytes)
+    if not entry.is_tensor:
+        note = f"for each of {counted(len(entry.ranks), 'rank')}" if entry.ranks else ""
+        return "", "value", size if entry.nbytes else "", "", note
+    note = "" if entry.tied_to is None else f"tied to {entry.tied_to}"
+    if entry.kind == "meta":
+        size, note = "", "on meta, with no data"
+    return str(list(entry.shape)), entry.dtype, size, entry.sharding, note

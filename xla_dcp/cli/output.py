@@ -1,0 +1,94 @@
+"""Text, tables, JSON and progress bars. Users' text is never markup, and never an escape."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from typing import TextIO
+
+from rich import filesize
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from xla_dcp.engine.options import Progress
+from xla_dcp.errors import printable
+
+_FLAGS = {"trusted=True": "--trusted", "or use CheckpointManager": "or run `xla-dcp ls`"}
+_NEVER_WRAP = 1 << 16
+
+
+def say(line: str) -> None:
+    _write(sys.stdout, printable(line) + "\n")
+
+
+def complain(level: str, message: str) -> None:
+    for library, command in _FLAGS.items():
+        message = message.replace(library, command)
+    _write(sys.stderr, f"xla-dcp: {level}: {printable(message)}\n")
+
+
+def say_json(document: object) -> None:
+    # JSON has no NaN or infinity, and strict parsers refuse Python's spellings of them.
+    strict = json.loads(json.dumps(document), parse_constant=lambda _: None)
+    _write(sys.stdout, json.dumps(strict, indent=2) + "\n")
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A column with nothing in it is left out."""
+    cells = [[Text(printable(cell)) for cell in row] for row in rows]
+    used = [n for n in range(len(headings)) if any(row[n] for row in cells)]
+    columns = [
+        Column(name, justify="right" if name in ("step", "size") else "left", overflow="fold")
+        for name in (headings[n] for n in used)
+    ]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in cells:
+        table.add_row(*(row[n] for n in used))
+    # In a pipe, a row stays on one line for grep.
+    terminal = sys.stdout.isatty()
+    console = Console(width=None if terminal else _NEVER_WRAP, force_terminal=terminal)
+    with console.capture() as captured:
+        console.print(table)
+    _write(sys.stdout, "".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
+
+
+@contextmanager
+def progress_bar(verb: str) -> Iterator[Progress | None]:
+    """On a terminal only. It is erased at the end."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    columns = (bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn())
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    with bars.Progress(
+        verb, bars.BarColumn(), *columns, console=console, transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(verb, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def size_text(nbytes: int) -> str:
+    return filesize.decimal(nbytes)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def iso_time(seconds: float | None) -> str | None:
+    """In UTC, so that hosts agree. None where the format records no time."""
+    try:
+        time = datetime.fromtimestamp(seconds, timezone.utc) if seconds else None
+    except (OverflowError, OSError, ValueError):
+        return None
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ") if time else None
+
+
+def _write(stream: TextIO, text: str) -> None:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,104 @@
+"""Tensors of any size as a stream of bands, in row-major order and within a memory limit."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from itertools import cycle
+
+import torch
+
+from xla_dcp.engine.options import ReadOptions
+from xla_dcp.engine.reading import Reading, Request
+from xla_dcp.format.checkpoint import Checkpoint, blaming
+from xla_dcp.format.chunks import aligned
+from xla_dcp.format.frames import torch_dtype
+from xla_dcp.format.header import ITEMSIZES, Entry
+from xla_dcp.geometry.boxes import Box
+from xla_dcp.geometry.cutting import cut_into_bands
+from xla_dcp.tensors.base import whole_boxes
+from xla_dcp.tensors.pieces import PiecesTarget
+from xla_dcp.tensors.plain import CpuTensor
+from xla_dcp.transfer.buffers import Buffer, allocate_pages
+
+_MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 1 << 20, 64 << 20
+# Arithmetic on a slice of this many elements makes temporaries that stay in the CPU's cache.
+SLICE_ELEMENTS = 1 << 18
+_Batch = list[tuple[Entry, Box]]
+
+
+def start_reading(checkpoint: Checkpoint, options: ReadOptions) -> Reading:
+    """A reading with half of the memory. The rest is for whatever takes the data."""
+    half = max(1, options.memory_limit // 2)
+    return Reading(checkpoint, dataclasses.replace(options, memory_limit=half))
+
+
+class Bands:
+    def __init__(self, bands: Iterator[tuple[Entry, torch.Tensor]]) -> None:
+        self._bands = bands
+
+    def of(self, entry: Entry) -> Iterator[torch.Tensor]:
+        """The next tensor, in flat runs. Each is valid until another is asked for."""
+        left = math.prod(entry.shape)
+        while left:
+            owner, band = next(self._bands)
+            if owner is not entry:
+                raise RuntimeError(f"{entry.key!r} was asked for out of turn")
+            left -= len(band)
+            yield band
+
+
+@contextmanager
+def streaming(reading: Reading, entries: Sequence[Entry]) -> Iterator[Bands]:
+    """Read `entries` in turn, one batch ahead. Nothing else may use `reading` meanwhile."""
+    size = min(max(reading.options.memory_limit // 4, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
+    buffers = cycle([allocate_pages(size), allocate_pages(size)])
+
+    def read_ahead() -> Iterator[tuple[Entry, torch.Tensor]]:
+        ready: list[tuple[Entry, torch.Tensor]] = []
+        with ThreadPoolExecutor(1, "xla_dcp-ahead") as worker:
+            for batch in _batches(entries, size):
+                coming = worker.submit(_read, reading, batch, next(buffers))
+                yield from ready
+                ready = coming.result()
+        yield from ready
+
+    with closing(read_ahead()) as bands:  # type: ignore[type-var]
+        yield Bands(bands)
+
+
+def raw(band: torch.Tensor) -> memoryview:
+    return band.view(torch.uint8).numpy().data
+
+
+def _batches(entries: Iterable[Entry], max_bytes: int) -> Iterator[_Batch]:
+    batch: _Batch = []
+    used = 0
+    for entry in entries:
+        itemsize = ITEMSIZES[entry.dtype]
+        for whole in whole_boxes(entry.shape):
+            for box in cut_into_bands(whole, max_bytes // itemsize):
+                if batch and used + box.volume * itemsize > max_bytes:
+                    yield batch
+                    batch, used = [], 0
+                batch.append((entry, box))
+                used += aligned(box.volume * itemsize)
+    if batch:
+        yield batch
+
+
+def _read(reading: Reading, batch: _Batch, buffer: Buffer) -> list[tuple[Entry, torch.Tensor]]:
+    bands, requests = [], []
+    for entry, box in batch:
+        with blaming(reading.checkpoint.uri):
+            dtype = torch_dtype(entry.dtype)
+        length = box.volume * dtype.itemsize
+        band, buffer = torch.from_numpy(buffer[:length]).view(dtype), buffer[aligned(length) :]
+        target = PiecesTarget(entry.shape, dtype, [box.start], [CpuTensor(band.view(box.size))])
+        bands.append((entry, band))
+        requests.append(Request(entry, target))
+    reading.read(requests, metered=False)
+    return bands

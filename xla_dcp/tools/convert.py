@@ -1,0 +1,68 @@
+"""From any checkpoint that can be opened to any format that can be written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from xla_dcp.engine.options import ReadOptions
+from xla_dcp.format.checkpoint import Checkpoint
+from xla_dcp.format.index import NativeCheckpoint
+from xla_dcp.tools.copying import copy_checkpoint
+from xla_dcp.tools.selection import Choice, choose
+from xla_dcp.tools.targets import Target
+
+DEFAULT_SHARD_BYTES = 5 * 10**9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    choice: Choice = field(default_factory=Choice)
+    dtype: str | None = None
+    shard_bytes: int = DEFAULT_SHARD_BYTES
+    overwrite: bool = False
+
+
+@dataclass(frozen=True)
+class Converted:
+    keys: int
+    nbytes: int
+    left_out: list[str] = field(default_factory=list)
+    """Selected keys that the format cannot hold."""
+
+
+def convert(source: Checkpoint, target: Target, how: Conversion, options: ReadOptions) -> Converted:
+    if not how.overwrite:
+        target.require_free()
+    unchanged = how.choice == Choice() and how.dtype is None
+    if unchanged and target.format == "xla-dcp" and isinstance(source, NativeCheckpoint):
+        nbytes = copy_checkpoint(source, target.store, options, overwrite=how.overwrite)
+        return Converted(len(source.entries), nbytes)
+    try:
+        return _rewrite(source, target, how, options)
+    except BaseException:
+        target.store.remove_if_empty()
+        raise
+
+
+def _rewrite(
+    source: Checkpoint, target: Target, how: Conversion, options: ReadOptions
+) -> Converted:
+    # These import torch, which a plain copy can do without.
+    from xla_dcp.tools.bands import start_reading
+    from xla_dcp.tools.export import Export
+    from xla_dcp.tools.to_native import write_native
+    from xla_dcp.tools.to_safetensors import write_safetensors
+    from xla_dcp.tools.to_torch import write_torch
+
+    choice = replace(how.choice, unwrap=how.choice.unwrap or target.format == "safetensors")
+    export = Export(start_reading(source, options), choose(source, choice), how.dtype)
+    export.reading.check_files(entry.key for entry in export.entries.values())
+    left_out: list[str] = []
+    if target.format == "safetensors":
+        nbytes, left_out = write_safetensors(export, target, how.shard_bytes, how.overwrite)
+    elif target.format == "torch":
+        nbytes = write_torch(export, target.store, target.name, overwrite=how.overwrite)
+    else:
+        nbytes = write_native(export, target.store, overwrite=how.overwrite)
+    export.warn_of_overflow()
+    return Converted(len(export.entries) - len(left_out), nbytes, left_out)

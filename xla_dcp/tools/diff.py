@@ -1,0 +1,194 @@
+"""What differs between two checkpoints, bit for bit, whatever their shardings and formats."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from xla_dcp.engine.options import Meter, ReadOptions
+from xla_dcp.engine.reading import Reading
+from xla_dcp.errors import StateMismatchError, name_some, warn
+from xla_dcp.format.checkpoint import Checkpoint
+from xla_dcp.format.header import Entry
+from xla_dcp.format.unpickling import UntrustedError
+from xla_dcp.state.names import select, unwrapped
+from xla_dcp.tools.bands import SLICE_ELEMENTS, raw, start_reading, streaming
+from xla_dcp.tools.equality import are_same, brief
+from xla_dcp.tools.selection import Choice, choose
+
+Kind = Literal["only_in_a", "only_in_b", "kind", "shape", "dtype", "values", "unreadable"]
+_Item = Entry | str
+"""An entry, or the kind of an empty container."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    kind: Kind
+    detail: str
+    elements: int | None = None
+    """How many of a tensor's elements differ."""
+    largest: float | None = None
+    """The largest absolute difference among those that is not NaN."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    keys: int
+    differences: list[Difference]
+
+
+def compare(a: Checkpoint, b: Checkpoint, keys: Sequence[str], options: ReadOptions) -> Comparison:
+    half = dataclasses.replace(options, memory_limit=max(1, options.memory_limit // 2))
+    readings = start_reading(a, half), start_reading(b, half)
+    pairs = _pair_up(*_selected(a, b, keys))
+    found: dict[str, Difference | None] = {}
+    tensors = []
+    for key, (one, other) in pairs.items():
+        found[key] = _outline_difference(key, one, other)
+        if found[key] is None and isinstance(one, Entry) and isinstance(other, Entry):
+            if one.kind == "tensor":
+                tensors.append((one, other))
+            elif one.kind != "meta":
+                found[key] = _value_difference(readings, one, other)
+    found.update((one.key, one) for one in _tensor_differences(readings, tensors))
+    return Comparison(len(pairs), [one for one in found.values() if one is not None])
+
+
+def _selected(a: Checkpoint, b: Checkpoint, keys: Sequence[str]) -> list[dict[str, _Item]]:
+    # A pattern that matches on one side only is a difference, not a mistake.
+    own = [[key for key in keys if _matches(side, key)] for side in (a, b)]
+    for key in keys:
+        if key not in own[1]:
+            select(a.tree, key, a.uri)
+    sides: list[dict[str, _Item]] = []
+    for side, wanted in zip((a, b), own, strict=True):
+        trees = choose(side, Choice(keys=wanted)).tree.walk() if wanted or not keys else ()
+        nodes = [tree.node for tree in trees if tree.node.path and not tree.children]
+        sides.append({n.key: side.entries[n.key] if n.kind == "leaf" else n.kind for n in nodes})
+    return sides
+
+
+def _matches(checkpoint: Checkpoint, key: str) -> bool:
+    try:
+        return bool(select(checkpoint.tree, key, checkpoint.uri))
+    except StateMismatchError:
+        return False
+
+
+def _pair_up(
+    a: dict[str, _Item], b: dict[str, _Item]
+) -> dict[str, tuple[_Item | None, _Item | None]]:
+    """Keys match as they do in a restore: exactly, or else without wrappers."""
+    loose = [[key for key in one if key not in other] for one, other in ((a, b), (b, a))]
+    counts = [Counter(map(unwrapped, side)) for side in loose]
+    by_name = {unwrapped(key): key for key in loose[1]}
+    partners = {
+        key: by_name[name]
+        for key in loose[0]
+        if counts[0][name := unwrapped(key)] == counts[1][name] == 1
+    }
+    if partners:
+        warn(f"keys were matched without their wrapper prefixes: {name_some(partners, 3)}")
+    pairs: dict[str, tuple[_Item | None, _Item | None]]
+    pairs = {key: (item, b.get(partners.get(key, key))) for key, item in a.items()}
+    taken = set(partners.values())
+    return pairs | {key: (None, b[key]) for key in loose[1] if key not in taken}
+
+
+def _outline_difference(key: str, a: _Item | None, b: _Item | None) -> Difference | None:
+    if a is None or b is None:
+        side = "A" if b is None else "B"
+        kind: Kind = "only_in_a" if b is None else "only_in_b"
+        return Difference(key, kind, f"only in {side}")
+    if _kind(a) != _kind(b):
+        return Difference(key, "kind", f"{_kind(a)} in A, {_kind(b)} in B")
+    if isinstance(a, Entry) and isinstance(b, Entry):
+        if a.is_tensor and a.shape != b.shape:
+            return Difference(key, "shape", f"shape {list(a.shape)} in A, {list(b.shape)} in B")
+        if a.dtype != b.dtype:
+            return Difference(key, "dtype", f"{a.dtype} in A, {b.dtype} in B")
+        if a.ranks != b.ranks:
+            detail = f"ranks {brief(list(a.ranks))} in A, {brief(list(b.ranks))} in B"
+            return Difference(key, "shape", detail)
+    return None
+
+
+def _kind(item: _Item) -> str:
+    if isinstance(item, str):
+        return f"an empty {item.removeprefix('ordered_')}"
+    names = {"meta": "a tensor on meta", "per_rank": "a per-rank value"}
+    return names.get(item.kind, f"a {item.kind}")
+
+
+def _value_difference(readings: Sequence[Reading], a: Entry, b: Entry) -> Difference | None:
+    sides = list(zip(readings, (a, b), strict=True))
+    for rank in a.ranks or [None]:
+        records = [_record(reading, entry, rank) for reading, entry in sides]
+        if records[0] is not None and records[0] == records[1]:
+            continue
+        try:
+            one, other = map(_value, readings, (a, b), records)
+        except UntrustedError:
+            detail = "cannot be compared without --trusted"
+            return Difference(a.key, "unreadable", detail)
+        if not are_same(one, other):
+            where = "" if rank is None else f"on rank {rank}, "
+            return Difference(a.key, "values", f"{where}{brief(one)} in A, {brief(other)} in B")
+    return None
+
+
+def _record(reading: Reading, entry: Entry, rank: int | None) -> bytes | None:
+    if entry.key in reading.checkpoint.decoded:
+        return None
+    return reading.records([(entry, reading.record_box(entry, rank))])[0]
+
+
+def _value(reading: Reading, entry: Entry, record: bytes | None) -> Any:
+    if record is None:
+        return reading.values([(entry, reading.record_box(entry))])[0]
+    return reading.decode(record, entry.key)
+
+
+def _tensor_differences(
+    readings: Sequence[Reading], pairs: Sequence[tuple[Entry, Entry]]
+) -> Iterator[Difference]:
+    meter = Meter(readings[0].options.progress, sum(one.nbytes for one, _ in pairs))
+    with (
+        streaming(readings[0], [one for one, _ in pairs]) as bands_a,
+        streaming(readings[1], [other for _, other in pairs]) as bands_b,
+    ):
+        for one, other in pairs:
+            count, total, gaps = 0, 0, []
+            for a, b in zip(bands_a.of(one), bands_b.of(other), strict=True):
+                for parts in zip(a.split(SLICE_ELEMENTS), b.split(SLICE_ELEMENTS), strict=True):
+                    differing, gap = _compare_bits(*parts)
+                    count += differing
+                    gaps += [] if gap is None else [gap]
+                total += len(a)
+                meter.advance(a.nbytes)
+            if count:
+                size = f", by up to {max(gaps):.6g}" if gaps else ""
+                detail = f"{count:,} of {total:,} elements differ{size}"
+                yield Difference(one.key, "values", detail, count, max(gaps, default=None))
+
+
+def _compare_bits(a: torch.Tensor, b: torch.Tensor) -> tuple[int, float | None]:
+    word = min(a.element_size(), 8)
+    unequal = np.frombuffer(raw(a), f"u{word}") != np.frombuffer(raw(b), f"u{word}")
+    if a.element_size() > word:
+        unequal = unequal.reshape(len(a), -1).any(axis=1)
+    count = int(np.count_nonzero(unequal))
+    is_packed = "bits" in str(a.dtype) or "float4" in str(a.dtype)
+    if not count or is_packed:
+        return count, None
+    wide = torch.complex128 if a.is_complex() else torch.float64
+    gaps = (a.to(wide) - b.to(wide)).abs().numpy()[unequal]
+    gaps = gaps[~np.isnan(gaps)]
+    return count, float(gaps.max()) if gaps.size else None

@@ -1,0 +1,60 @@
+"""What every writer of a conversion takes: the selected keys, and their data after any cast."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from xla_dcp.engine.options import Meter
+from xla_dcp.engine.reading import Reading
+from xla_dcp.errors import name_some, warn
+from xla_dcp.format.frames import torch_dtype
+from xla_dcp.format.header import ITEMSIZES, Entry
+from xla_dcp.tools.bands import SLICE_ELEMENTS, Bands
+from xla_dcp.tools.selection import Selection
+
+# Narrower floats are quantised weights, which mean nothing without their scales.
+_CAST = ("float16", "bfloat16", "float32", "float64")
+
+
+class Export:
+    def __init__(self, reading: Reading, selection: Selection, dtype: str | None) -> None:
+        self.reading, self.tree, self.entries = reading, selection.tree, selection.entries
+        self._dtype = dtype
+        self._overflowed: dict[str, None] = {}
+        self._meter = Meter(None, 0)
+
+    def dtype_of(self, entry: Entry) -> str:
+        # An optimizer counts its steps in a float, and bfloat16 cannot count past 256.
+        is_counter = not entry.shape and entry.key.rpartition(".")[2] == "step"
+        is_cast = entry.dtype in _CAST and not is_counter
+        return self._dtype if self._dtype and is_cast else entry.dtype
+
+    def nbytes_of(self, entry: Entry) -> int:
+        return math.prod(entry.shape) * ITEMSIZES[self.dtype_of(entry)]
+
+    def expect(self, entries: Iterable[Entry]) -> None:
+        """Start the progress count, for the tensors that will go through `data_of`."""
+        self._meter = Meter(self.reading.options.progress, sum(e.nbytes for e in entries))
+
+    def data_of(self, entry: Entry, bands: Bands) -> Iterator[torch.Tensor]:
+        for band in bands.of(entry):
+            if self.dtype_of(entry) == entry.dtype:
+                yield band
+            else:
+                yield from (self._cast(entry, part) for part in band.split(SLICE_ELEMENTS))
+            self._meter.advance(band.nbytes)
+
+    def warn_of_overflow(self) -> None:
+        if keys := self._overflowed:
+            warn(f"values too large for {self._dtype} became infinite in {name_some(keys)}")
+
+    def _cast(self, entry: Entry, saved: torch.Tensor) -> torch.Tensor:
+        cast = saved.to(torch_dtype(self.dtype_of(entry)))
+        # A sum is the cheapest way to learn that every element is finite.
+        suspect = not cast.sum(dtype=torch.float32).isfinite()
+        if suspect and (cast.isinf() & saved.isfinite()).any():
+            self._overflowed[entry.key] = None
+        return cast

@@ -1,0 +1,141 @@
+"""Checking what can be checked in other programs' checkpoints, and saying what cannot."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from xla_dcp.engine.options import Meter, ReadOptions
+from xla_dcp.errors import CheckpointError, CorruptCheckpointError
+from xla_dcp.format.checkpoint import METADATA, Checkpoint
+from xla_dcp.format.chunks import File
+from xla_dcp.format.header import ITEMSIZES, Entry
+from xla_dcp.format.stock_writer import WRITER_MARK
+from xla_dcp.geometry.boxes import Box
+from xla_dcp.stores.base import MissingBytesError
+from xla_dcp.stores.redaction import public_uri
+from xla_dcp.tools.findings import Findings, size_fault
+from xla_dcp.tools.parallel import run_each
+from xla_dcp.tools.zip_checks import ZIP_ERRORS, Archive, Checked, check_members
+from xla_dcp.transfer.budget import ReadBudget
+
+_Places = dict[str, list[tuple[int, int, str]]]
+"""For each file's URI, the start, stop and key of each chunk's data."""
+
+
+def verify_foreign(
+    checkpoint: Checkpoint, named: File | None, options: ReadOptions, findings: Findings
+) -> None:
+    """`named` is the file that the URI names, if it names one."""
+    from xla_dcp.format.stock_reader import StockCheckpoint  # Imports torch.
+
+    sizes = {file: file.store.size(file.name) for file in checkpoint.files}
+    places = _locate_all(checkpoint, sizes, findings)
+    archives: dict[Archive, str | None] = {}
+    if not isinstance(checkpoint, StockCheckpoint):
+        # Data that came with a pickle is listed again, as a later file of the same name.
+        files = (*filter(None, [named]), *checkpoint.files)
+        for file in {_where(file): file for file in reversed(files)}.values():
+            if size := sizes.get(file, file.size):
+                archives[Archive(file, 0, size)] = None
+    elif WRITER_MARK in checkpoint.metadata.modules:
+        findings.add(f"{checkpoint.store.where(METADATA)} has lost its index")
+        findings.not_checked.append("the data, whose checksums were in that index")
+    else:
+        findings.not_checked.append(f"{METADATA}, beyond its structure: it has no checksum")
+        by_name = {file.name: file for file in checkpoint.files}
+        for (key, _), (name, start, length) in checkpoint.metadata.places.items():
+            file = by_name[name]
+            if start + length <= (sizes[file] or 0):
+                archives[Archive(file, start, length)] = key
+            else:
+                findings.add(size_fault(_where(file), sizes[file], file.size), [key])
+    _check_archives(archives, places, options, findings)
+
+
+def verify_unopened(uri: str, file: File | None, options: ReadOptions) -> Findings:
+    """For a checkpoint whose pickle names code, which is never run here."""
+    if file is None or not Archive(file, 0, file.size).is_zip():
+        raise CheckpointError(
+            f"{public_uri(uri)} cannot be verified without running the code that its pickle names"
+        )
+    findings = Findings(_where(file))
+    findings.not_checked.append("the keys: listing them would run code that the pickle names")
+    _check_archives({Archive(file, 0, file.size): None}, {}, options, findings)
+    return findings
+
+
+def _locate_all(checkpoint: Checkpoint, sizes: dict[File, int | None], found: Findings) -> _Places:
+    places: _Places = {}
+    for entry in checkpoint.entries.values():
+        if entry.kind == "meta" or not entry.nbytes or entry.key in checkpoint.decoded:
+            continue
+        try:
+            for file, start, stop in _extents(checkpoint, entry):
+                places.setdefault(_where(file), []).append((start, stop, entry.key))
+                if stop > (sizes[file] or 0):
+                    fault = size_fault(_where(file), sizes[file], max(file.size, stop))
+                    found.add(fault, [entry.key])
+        except CorruptCheckpointError as error:
+            found.add(str(error).partition("; it holds")[0], [entry.key])
+    for file, size in sizes.items():
+        if fault := size_fault(_where(file), size, file.size):
+            found.add(fault)
+    return places
+
+
+def _extents(checkpoint: Checkpoint, entry: Entry) -> Iterator[tuple[File, int, int]]:
+    (chunks,) = checkpoint.locate([(entry, (Box.whole(entry.shape),))])
+    grid, itemsize = chunks.grid, ITEMSIZES[chunks.dtype]
+    lengths = grid.data_bytes(itemsize)
+    if grid.strides is not None:
+        lengths = (1 + ((grid.sizes - 1) * grid.strides).sum(axis=1)) * itemsize
+    for number, start, length in zip(
+        chunks.files, chunks.offsets + grid.heads, lengths, strict=True
+    ):
+        yield checkpoint.files[number], int(start), int(start + length)
+
+
+def _check_archives(
+    archives: dict[Archive, str | None], places: _Places, options: ReadOptions, findings: Findings
+) -> None:
+    """An archive's key is given where it holds only one."""
+    if not archives:
+        return
+    tuning = next(iter(archives)).file.store.tuning
+    budget = ReadBudget.divide(options.memory_limit // 2, options.threads, tuning)
+    meter = Meter(options.progress, sum(archive.length for archive in archives))
+    unchecked: list[int] = []
+
+    def check(archive: Archive) -> list[Checked] | None:
+        try:
+            return list(check_members(archive, budget.request_bytes)) if archive.is_zip() else []
+        except (*ZIP_ERRORS, MissingBytesError):
+            return None
+
+    def note(archive: Archive, members: list[Checked] | None) -> None:
+        where, own = _where(archive.file), list(filter(None, [archives[archive]]))
+        if members is None:
+            findings.add(f"{where} has a damaged zip directory", own)
+        elif not members:
+            unchecked.append(archive.length)
+        elif any(member.is_sound is False for member in members):
+            keys = own or _keys_in_damaged(members, places.get(where, []))
+            findings.add(f"{where} fails its CRC-32", keys)
+        unchecked.extend(member.length for member in members or () if member.is_sound is None)
+        findings.checked_bytes += sum(m.length for m in members or () if m.is_sound is not None)
+        meter.advance(archive.length)
+
+    run_each(check, archives, max(1, min(budget.threads, budget.pool_bytes >> 20)), note)
+    if unchecked:
+        findings.not_checked.append(f"{sum(unchecked):,} bytes that were saved with no checksum")
+
+
+def _keys_in_damaged(members: list[Checked], places: list[tuple[int, int, str]]) -> list[str]:
+    ordered = sorted(members, key=lambda member: member.start)
+    starts = [member.start for member in ordered]
+    return [key for at, _, key in places if ordered[bisect_right(starts, at) - 1].is_sound is False]
+
+
+def _where(file: File) -> str:
+    return file.store.where(file.name)
