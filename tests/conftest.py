@@ -29,6 +29,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish(session):
+    if any(item.get_closest_marker("xla") for item in session.items):
+        from tests.support import xla
+
+        xla.start_if_installed()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("xla") and importlib.util.find_spec("torch_xla") is None:
         if os.environ.get("XLA_DCP_REQUIRE_XLA") == "1":

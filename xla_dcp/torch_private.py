@@ -52,7 +52,7 @@ def take_unchecked_sparse_tensor(tensor: torch.Tensor) -> None:
 
 def storage_identity(tensor: torch.Tensor) -> Hashable:
     """Unlike `data_ptr`, this also tells meta and empty storages apart."""
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -65,7 +65,7 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
 
 
 def make_wrapper(cls: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def replace_lazy_value(tensor: torch.Tensor, new: torch.Tensor) -> None:
@@ -93,7 +93,7 @@ def local_shape_and_offset(shape: Any, mesh: Any, placements: Any) -> tuple[Any,
 
 def is_sharded_tensor(value: object) -> bool:
     """Whether `value` is the ShardedTensor that came before DTensor."""
-    from torch.distributed._shard.sharded_tensor import ShardedTensor
+    from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
     return isinstance(value, ShardedTensor)
 
@@ -107,7 +107,7 @@ def caches_plans(planner: object) -> bool:
     return bool(getattr(planner, "_enable_plan_caching", False))
 
 
-def group_store(group: dist.ProcessGroup) -> dist.Store:
+def group_store(group: dist.ProcessGroup) -> Any:
     return dist.distributed_c10d._get_process_group_store(group)
 
 

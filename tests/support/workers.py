@@ -87,8 +87,12 @@ class Workers:
 def _serve(pipe, spmd):
     import torch
 
+    from tests.support import xla
+
     torch.set_num_threads(1)
+    os.environ.pop("XLA_USE_SPMD", None)
     os.environ["TESTS_USE_SPMD"] = str(int(spmd))
+    xla.start_if_installed()
     while True:
         try:
             call = pipe.recv()

@@ -1,5 +1,6 @@
 """Real torch_xla on eight CPU devices, and a way to make a process one host of a pod."""
 
+import importlib.util
 import os
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -21,6 +22,12 @@ def start():
     if os.environ.get("TESTS_USE_SPMD", "1") == "1":
         xr.use_spmd()
     return torch_xla
+
+
+def start_if_installed():
+    """Autograd fails on XLA if its first backward pass came before torch_xla was imported."""
+    if importlib.util.find_spec("torch_xla"):
+        start()
 
 
 def mesh(shape, order=None):
@@ -53,6 +60,7 @@ def shard_module(module, on, spec_of):
 
 def sync():
     start().sync(wait=True)
+    start()._XLAC._xla_wait_device_ops([])
 
 
 def sharding(tensor):

@@ -60,7 +60,7 @@ class RankReport:
         dims = max((len(chunk.box.size) for chunk in chunks), default=0)
         table = np.zeros((len(chunks), _GEOMETRY + 2 * dims), np.int64)
         for row, (*fields, box) in zip(table, chunks, strict=True):
-            fields += [n for pair in zip(*box, strict=True) for n in pair]  # type: ignore[misc]
+            fields += [n for pair in zip(*box, strict=True) for n in pair]
             row[: len(fields)] = fields
         packed = zlib.compress(msgspec.msgpack.encode(outline), 1)
         sums = np.array(checksums, "<u8").tobytes()

@@ -59,7 +59,8 @@ class Grid:
         return np.flatnonzero(hit).tolist()
 
     def data_bytes(self, itemsize: int) -> Integers:
-        return np.prod(self.sizes, axis=1) * itemsize
+        volumes: Integers = np.prod(self.sizes, axis=1)
+        return volumes * itemsize
 
     def record_bytes(self, itemsize: int) -> Integers:
         return self.heads + self.data_bytes(itemsize) + self.tails

@@ -39,7 +39,7 @@ def _measures_agree(
 
 
 def _scramble(coordinates: NDArray[np.int64], salt: np.uint64) -> NDArray[np.uint64]:
-    mixed = coordinates.astype(np.uint64) + salt
+    mixed: NDArray[np.uint64] = coordinates.astype(np.uint64) + salt
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     return mixed ^ (mixed >> np.uint64(31))

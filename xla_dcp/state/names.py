@@ -45,7 +45,7 @@ class SavedNames:
         if key in self._exact:
             return self._exact[key]
         for wrappers, index in self._unwrapped:
-            if len(candidates := index.get(unwrapped(key, wrappers), ())) == 1:
+            if len(candidates := index.get(unwrapped(key, wrappers), [])) == 1:
                 return candidates[0]
         return None
 

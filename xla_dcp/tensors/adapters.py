@@ -39,7 +39,7 @@ class Adapters:
 
     def settle(self, tensors: Iterable[torch.Tensor]) -> None:
         """Finish pending XLA work. Every rank must call this before it adapts the tensors."""
-        if "torch_xla" in sys.modules and (lazy := [t for t in map(_core, tensors) if t.is_xla]):
+        if "torch_xla" in sys.modules and (lazy := [t for t in map(_core, tensors) if _is_xla(t)]):
             xla_runtime().flush(lazy)
 
     def source(self, tensor: torch.Tensor) -> Source:
@@ -60,7 +60,7 @@ class Adapters:
                 "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else "sparse"
             )
             raise UnsupportedError(f"it is a {kind} tensor; keep its dense parts in the state")
-        if tensor.is_xla:
+        if _is_xla(tensor):
             from xla_dcp.tensors import xla
 
             return xla.adapt(tensor, self.known)
@@ -69,8 +69,8 @@ class Adapters:
     def identity(self, tensor: torch.Tensor) -> Hashable:
         """Equal for two tensors only if they are the same data."""
         core = _core(tensor)
-        if core.is_xla:
-            return xla_runtime().tensor_id(core)
+        if _is_xla(core):
+            return int(xla_runtime().tensor_id(core))
         plain = core.layout == torch.strided and not torch_private.is_wrapper_subclass(core)
         return memory_identity(core) if plain and core.numel() else id(tensor)
 
@@ -97,7 +97,7 @@ class Adapters:
             indexes = [MetadataIndex("", origin, n) for n, origin in enumerate(origins)]
             pieces = [self.local(tensor.__get_tensor_shard__(index)) for index in indexes]
             return Pieces(tensor, origins, pieces)
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             raise UnsupportedError("it belongs to a lazy module that has not run yet")
         if torch_private.is_wrapper_subclass(tensor):
             raise UnsupportedError(
@@ -171,6 +171,10 @@ def xla_runtime() -> ModuleType:
 def running_xla() -> ModuleType | None:
     """The XLA runtime, if the program has started it."""
     return xla_runtime() if "torch_xla" in sys.modules and xla_runtime().is_started() else None
+
+
+def _is_xla(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "xla"
 
 
 def _unwrap_xla(tensor: torch.Tensor) -> torch.Tensor:

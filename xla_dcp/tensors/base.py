@@ -164,7 +164,7 @@ def whole_boxes(shape: Shape) -> tuple[Box, ...]:
 def fetch_all(sources: Sequence[Source]) -> list[Sequence[Block]]:
     """Fetch the sources of each kind together."""
     fetched: dict[int, Sequence[Block]] = {}
-    for kind in dict.fromkeys(map(type, sources)):
+    for kind in dict.fromkeys(type(source) for source in sources):
         own = [source for source in sources if type(source) is kind]
         fetched.update(zip(map(id, own), kind.fetch_many(own), strict=True))
     return [fetched[id(source)] for source in sources]

@@ -132,6 +132,10 @@ def upload_shards(tensor: torch.Tensor, shards: list[torch.Tensor], devices: lis
 
 def from_shards(shards: list[torch.Tensor], sharding: Any, shape: Shape) -> torch.Tensor:
     tensor: torch.Tensor = _calls()._global_tensor_from_cpu_shards(shards, sharding, shape)
+    if tensor.dtype != shards[0].dtype:
+        # The runtime labels wide unsigned integers as signed. Converting back keeps the bits.
+        tensor = tensor.to(shards[0].dtype)
+        _calls()._xla_mark_sharding(tensor, sharding)
     return tensor
 
 
