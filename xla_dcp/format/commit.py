@@ -47,7 +47,11 @@ class Commit:
         self._may_be_live = False
         if not overwrite and store.size(METADATA) is not None:
             raise ConflictError(f"{store.uri} holds a checkpoint already, and overwrite is False")
-        self._ticket = store.reserve(METADATA, self.attempt)
+        try:
+            self._ticket = store.reserve(METADATA, self.attempt)
+        except CheckpointError:
+            store.remove_if_empty()
+            raise
 
     def publish(self, files: Sequence[tuple[str, int]], metadata: Sequence[Bytes]) -> None:
         listed = self._store.listing().files

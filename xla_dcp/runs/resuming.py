@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint.planner import LoadPlan
@@ -17,6 +18,7 @@ from xla_dcp.errors import (
     warn,
 )
 from xla_dcp.format.checkpoint import METADATA
+from xla_dcp.format.unpickling import UntrustedError
 from xla_dcp.plugins.load_planner import RestoreReport, XLALoadPlanner
 from xla_dcp.runs.history import History
 from xla_dcp.runs.notes import Identity
@@ -60,6 +62,7 @@ class _Try(RestoreJob):
 class _Choice(NamedTuple):
     step: int | None
     warning: str | None = None
+    looks_damaged: bool = False
 
 
 class Resumption:
@@ -78,7 +81,7 @@ class Resumption:
         failed: list[_Try] = []
         problem = ""
         while True:
-            step, warning = self._team.from_first(lambda: self._choose(problem))  # noqa: B023
+            step, warning, looks_damaged = self._team.from_first(partial(self._choose, problem))
             if step is None:
                 return None
             if warning:
@@ -90,8 +93,10 @@ class Resumption:
             except TeamError:
                 raise
             except CheckpointError as error:
+                # An index that is cut off inside a name seems to name a class that is not allowed.
+                damage = (*_DAMAGE, UntrustedError) if looks_damaged else _DAMAGE
                 # One rank may meet damage while another meets an outage.
-                if self._team.maximum([int(not isinstance(error, _DAMAGE))])[0]:
+                if self._team.maximum([int(not isinstance(error, damage))])[0]:
                     raise
                 problem = str(error)
                 failed.append(job)
@@ -118,10 +123,10 @@ class Resumption:
             if info.state == "damaged" and info.step < chosen.step and self._chosen is None:
                 _LOG.warning("step %d is damaged, and is never pruned: %s", info.step, info.problem)
         last, self._chosen = self._chosen, chosen.identity
-        if last is None or not is_damaged:
-            return _Choice(chosen.step)
-        warning = f"step {last[0]} is damaged, so step {chosen.step} is restored instead: {problem}"
-        return _Choice(chosen.step, warning)
+        warning = None
+        if last is not None and is_damaged:
+            warning = f"step {last[0]} is damaged, so step {chosen.step} is restored: {problem}"
+        return _Choice(chosen.step, warning, chosen.state == "damaged" and not chosen.attempt)
 
     def _judge_last_choice(self, steps: list[StepInfo], problem: str) -> bool:
         if self._chosen is None:

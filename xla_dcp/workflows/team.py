@@ -199,7 +199,7 @@ def _accept(store: dist.Store, rank: int, timeout: timedelta) -> str:
     name = secrets.token_hex(8)
     store.set(f"caller/{rank}", name)
     store.wait([f"reply/{name}"], timeout)
-    place = store.get(f"reply/{name}").decode()
+    place: str = store.get(f"reply/{name}").decode()
     store.set(f"{place}/here/{rank}", "")
     # Gloo would wait as long as the store does.
     store.wait([f"{place}/ready"], timeout)

@@ -1,0 +1,20 @@
+import signal
+
+import pytest
+
+from xla_dcp.plugins import background
+
+pytest.register_assert_rewrite("tests.runs.support")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_running():
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    background.wait_for_earlier_save()
+    assert signal.getsignal(signal.SIGTERM) is handler

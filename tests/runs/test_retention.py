@@ -1,0 +1,121 @@
+import math
+import subprocess
+import sys
+
+import pytest
+
+import xla_dcp
+from tests.runs.support import DAMAGE, contents, fill_run, folders, state_of
+from tests.support.servers import ROOT
+from xla_dcp.format.commit import data_file_name
+from xla_dcp.runs.notes import Notes
+from xla_dcp.runs.retention import Retention, plan_pruning, prune, remove
+from xla_dcp.runs.steps import StepInfo, list_steps
+from xla_dcp.stores.base import StorageError
+from xla_dcp.stores.uris import open_store
+
+LOSSES = {1: 5.0, 2: math.nan, 3: 1.0, 4: 9.0, 5: 1.0, 6: 4.0, 7: 3.0}
+
+
+def info(step, sequence, abandoned=False, state="complete", **metrics):
+    return StepInfo(step, state, abandoned=abandoned, notes=Notes(sequence, metrics))
+
+
+def kept(policy, steps):
+    return [own.step for own in steps if own not in policy.expired(steps)]
+
+
+def dead_attempt(folder):
+    folder.mkdir(exist_ok=True)
+    (path := folder / data_file_name(f"{int(folder.name):016x}", 0, 0)).write_bytes(b"half")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [
+        ({}, [1, 2, 3, 4, 5, 6, 7]),
+        ({"last": 2}, [6, 7]),
+        ({"last": 1, "every": 3}, [3, 6, 7]),
+        ({"last": 1, "best": "loss"}, [3, 7]),
+        ({"last": 1, "best": "loss", "mode": "max"}, [4, 7]),
+        ({"last": 1, "best": "other"}, [7]),
+        ({"last": 2, "every": 5, "best": "loss"}, [3, 5, 6, 7]),
+    ],
+)
+def test_rules_combine(rules, expected):
+    steps = [info(step, step, loss=loss) for step, loss in LOSSES.items()]
+    assert kept(Retention(**rules), steps) == expected
+
+
+def test_abandoned_steps_take_no_good_steps_place():
+    steps = [info(10, 1, loss=5), info(11, 4, loss=3), info(12, 5, loss=4), info(13, 6, loss=6)]
+    steps += [info(20, 2, True, loss=1), info(30, 3, True, loss=2)]
+    assert kept(Retention(last=1, best="loss"), steps) == [11, 13, 20]
+
+
+def test_damaged_and_stock_steps_neither_count_nor_go():
+    steps = [info(1, 0, state="stock"), info(2, 1), info(3, 2), info(4, 3, state="damaged")]
+    assert kept(Retention(last=1), steps) == [1, 3, 4]
+
+
+@pytest.mark.parametrize("damage", [name for name in DAMAGE if name != "flipped tensor"])
+def test_listing_finds_damage_and_prune_spares_it(run, damage):
+    fill_run(run, [1, 2, 3])
+    DAMAGE[damage](run / "3")
+    last = list_steps(open_store(run))[-1]
+    assert (last.state, str(run / "3") in last.problem) == ("damaged", True)
+    prune(open_store(run), Retention(last=1))
+    assert folders(run) == [2, 3]
+
+
+def test_prune_reports_what_it_removes_and_leaves_other_files(run):
+    fill_run(run, [10, 20, 30])
+    dead, running = dead_attempt(run / "15"), dead_attempt(run / "40")
+    overwriting = dead_attempt(run / "30")
+    (run / "5").mkdir()
+    others = [run / "notes.txt", run / "10" / "plot.png", run / "7" / "log", run / "010" / "x"]
+    for path in others:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    before = contents(run)
+    plan = prune(open_store(run), Retention(last=1), dry_run=True)
+    assert contents(run) == before
+    assert [own.step for own in plan.steps] == [10, 20]
+    assert plan.leftovers == {5: {}, 15: {dead.name: 4}}
+    assert prune(open_store(run), Retention(last=1)) == plan
+    assert [(own.step, own.state) for own in list_steps(open_store(run))] == [
+        (30, "complete"),
+        (40, "incomplete"),
+    ]
+    assert all(path.exists() for path in [*others, running, overwriting])
+
+
+def test_a_step_saved_again_since_the_listing_is_spared(run):
+    fill_run(run, [1, 2])
+    plan = plan_pruning(list_steps(open_store(run)), Retention(last=1), ())
+    xla_dcp.save(state_of(1), run / "1")
+    assert remove(open_store(run), plan).steps == []
+    assert folders(run) == [1, 2]
+
+
+def test_a_second_listing_reads_only_new_indexes(gcs):
+    fill_run(gcs.uri, [1, 2, 3], storage_options=gcs.options)
+    earlier = list_steps(gcs.store())
+    fill_run(gcs.uri, [3], storage_options=gcs.options)
+    gcs.server.reset_counts()
+    again = list_steps(gcs.store(), earlier)
+    assert gcs.server.counts["download"] == 1
+    assert again == list_steps(gcs.store()) != earlier
+
+
+def test_an_outage_is_not_damage(gcs):
+    fill_run(gcs.uri, [1], storage_options=gcs.options)
+    gcs.server.fail("403", None, kind="download")
+    with pytest.raises(StorageError):
+        list_steps(gcs.store())
+
+
+def test_listing_and_pruning_do_not_import_torch():
+    code = "import sys, xla_dcp.runs.retention; sys.exit('torch' in sys.modules)"
+    assert subprocess.call([sys.executable, "-c", code], cwd=ROOT) == 0
