@@ -7,11 +7,10 @@ import sys
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import xla_dcp
-from tests.cli.damage import contents, flip_inside
+from tests.cli.files import contents, flip_inside, stock_save
 from tests.support.servers import ROOT
 from tests.support.tensors import assert_holds, assert_same, noise
 
@@ -25,7 +24,7 @@ TARGETS = {
 each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 SOURCES = {
     "ours": xla_dcp.save,
-    "stock": lambda state, path: dcp.save(state, checkpoint_id=path),
+    "stock": stock_save,
     "torch": torch.save,
     "safetensors": save_file,
 }
@@ -94,7 +93,9 @@ def test_a_refused_upload_leaves_the_old_target(cli, gcs, saved, tmp_path, targe
     for kind in ("upload", "start"):
         gcs.server.fail("403", None, kind=kind, name=last)
     assert "403" in cli("convert", saved, *flags, "--overwrite", expect=2).err
-    assert gcs.server.objects == before
+    # A commit that failed may have landed, so its data files stay until the next save.
+    after = {n: one for n, one in gcs.server.objects.items() if n in before or "distcp" not in n}
+    assert after == before
 
 
 @each_target
@@ -153,6 +154,12 @@ def test_mistakes_write_nothing(convert, tmp_path, words, text):
     before = contents(tmp_path)
     convert(tmp_path / "source", words).refused(text)
     assert contents(tmp_path) == before
+
+
+def test_a_failure_spares_an_empty_folder_that_was_there(convert, saved, tmp_path):
+    (tmp_path / "mine").mkdir()
+    convert(saved, ["mine/out.pt", "--key", "nothing"], expect=2)
+    assert (tmp_path / "mine").is_dir()
 
 
 @each_target

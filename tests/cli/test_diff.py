@@ -4,10 +4,9 @@ import math
 import numpy as np
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 import xla_dcp
-from tests.cli.damage import Custom, flip_inside
+from tests.cli.files import Custom, flip_inside, stock_save
 from tests.support.tensors import noise
 
 
@@ -26,7 +25,7 @@ def differences(cli, tmp_path):
 def test_formats_and_chunks_do_not_matter(cli, saved, state, tmp_path):
     xla_dcp.save(state, tmp_path / "small", memory_limit=8 << 20)
     torch.save(state, tmp_path / "old.pt")
-    dcp.save({"model": state["model"]}, checkpoint_id=tmp_path / "stock")
+    stock_save({"model": state["model"]}, tmp_path / "stock")
     for other in ("small", "old.pt"):
         assert cli("diff", saved, tmp_path / other, expect=0).out == "no difference in 14 keys\n"
     cli("diff", tmp_path / "stock", saved, "--key", "model", "--memory-limit", "1MB", expect=0)

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import xla_dcp
-from tests.cli.damage import Custom, contents
+from tests.cli.files import Custom, contents
 from tests.support.tensors import assert_holds, assert_same, noise
 from xla_dcp.format.header import ITEMSIZES
 from xla_dcp.stores.base import StorageError
@@ -88,9 +88,11 @@ def test_shards_stay_if_their_index_landed_despite_an_error(cli, saved, tmp_path
 @pytest.mark.parametrize("zip64_from", [1 << 30, 0])
 @pytest.mark.parametrize("mmap", [False, True])
 def test_torch_loads_the_whole_state(cli, saved, state, tmp_path, mmap, zip64_from):
+    path = tmp_path / "x.pt"
     with mock.patch("xla_dcp.tools.zip_stream._ZIP64_FROM_BYTES", zip64_from):
-        assert cli("convert", saved, path := tmp_path / "x.pt", expect=0).err == ""
-    assert_same(loaded := torch.load(path, weights_only=True, mmap=mmap), state)
+        assert cli("convert", saved, path, expect=0).err == ""
+    loaded = torch.load(path, weights_only=True, mmap=mmap)
+    assert_same(loaded, state)
     assert loaded["model"]["head.weight"] is loaded["model"]["embed.weight"]
     assert all(tensor.data_ptr() % 64 == 0 for tensor in loaded["model"].values())
     with zipfile.ZipFile(path) as archive:
@@ -99,8 +101,8 @@ def test_torch_loads_the_whole_state(cli, saved, state, tmp_path, mmap, zip64_fr
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf support")
 def test_torch_loads_every_dtype(cli, tmp_path):
-    dtypes = [getattr(torch, name) for name in ITEMSIZES if "bits" not in name]
-    state = {str(dtype): noise((2, 3), dtype) for dtype in dtypes}
+    dtypes = [getattr(torch, name) for name in ITEMSIZES if name != "bool"]
+    state = {str(dtype): noise((2, 48), torch.uint8).view(dtype) for dtype in dtypes}
     xla_dcp.save(state, tmp_path / "a")
     cli("convert", tmp_path / "a", tmp_path / "x.pt", expect=0)
     for key, tensor in torch.load(tmp_path / "x.pt", weights_only=True).items():

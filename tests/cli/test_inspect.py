@@ -1,10 +1,9 @@
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import xla_dcp
-from tests.cli.damage import Custom, flip
+from tests.cli.files import Custom, flip, stock_save
 from tests.support.counting import data_reads
 
 
@@ -38,7 +37,7 @@ def test_depth_and_keys(cli, saved):
 
 def test_other_formats(cli, tmp_path):
     tensors = {"w": torch.ones(2, 3)}
-    dcp.save(tensors, checkpoint_id=tmp_path / "stock DCP")
+    stock_save(tensors, tmp_path / "stock DCP")
     torch.save(tensors, tmp_path / "torch.save")
     save_file(tensors, tmp_path / "safetensors")
     for path in tmp_path.iterdir():

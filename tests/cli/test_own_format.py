@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import xla_dcp
-from tests.cli.damage import Custom, contents
+from tests.cli.files import Custom, contents
 from tests.support.tensors import assert_holds, assert_same, noise
 from xla_dcp.engine.opening import open_checkpoint
 from xla_dcp.stores.base import ConflictError
@@ -101,8 +101,8 @@ def test_adding_the_stock_metadata(cli, state, tmp_path):
     xla_dcp.save(state, tmp_path / "a", stock_metadata=False)
     cli("convert", tmp_path / "a", path := tmp_path / "copy", expect=0)
     files, header = data_files(path), open_checkpoint(path).header
-    with pytest.raises(BaseException, match="add-stock-metadata"):
-        assert_stock_reads(path, state)
+    with pytest.raises(AttributeError, match="add-stock-metadata"):
+        dcp.FileSystemReader(path).read_metadata()
     assert cli("add-stock-metadata", path, "--json", expect=0).json["added"]
     assert_stock_reads(path, state)
     assert (data_files(path), open_checkpoint(path).header) == (files, header)

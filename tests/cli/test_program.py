@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import xla_dcp
-from tests.cli.damage import contents
+from tests.cli.files import contents
 from tests.support.servers import ROOT
 from xla_dcp.cli.arguments import parse_size
 from xla_dcp.cli.program import program

@@ -4,10 +4,9 @@ import re
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 import xla_dcp
-from tests.cli.damage import contents
+from tests.cli.files import contents, stock_save
 
 LOSSES = {10: 0.9, 20: 0.2, 30: math.nan, 40: 0.5, 100: 0.6}
 
@@ -22,7 +21,7 @@ def train(uri, **options):
 def run(tmp_path):
     """With a stock step, a killed save, a damaged step and a file of the user's."""
     train(tmp_path)
-    dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path / "1")
+    stock_save({"w": torch.ones(1)}, tmp_path / "1")
     for step in ("50", "60"):
         xla_dcp.save({"w": torch.ones(1)}, tmp_path / step)
     (tmp_path / "50" / ".metadata").unlink()

@@ -4,11 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import xla_dcp
-from tests.cli.damage import Custom, flip, flip_inside
+from tests.cli.files import Custom, flip, flip_inside, stock_save
 from tests.support.counting import assert_no_byte_twice, data_reads, total
 from tests.support.tensors import noise
 from xla_dcp.engine.opening import open_checkpoint
@@ -63,7 +62,7 @@ def test_an_index_that_is_cut_off_cleanly_is_damage(cli, tmp_path):
     assert "lost its index" in cli("verify", tmp_path, expect=1).out
 
 
-@pytest.mark.parametrize("save", [xla_dcp.save, lambda s, p: dcp.save(s, checkpoint_id=p)])
+@pytest.mark.parametrize("save", [xla_dcp.save, stock_save])
 def test_short_and_missing_files(cli, tmp_path, save):
     save(TENSORS, tmp_path)
     (path,) = tmp_path.glob("*.distcp")
@@ -83,7 +82,7 @@ def test_a_file_that_has_grown(cli, saved):
 def test_no_pickle_is_run(cli, tmp_path):
     with pytest.warns(xla_dcp.CheckpointWarning):
         xla_dcp.save({"odd": Custom()}, tmp_path / "ours")
-    dcp.save({"odd": Custom()}, checkpoint_id=tmp_path / "stock")
+    stock_save({"odd": Custom()}, tmp_path / "stock")
     torch.save({"odd": Custom()}, tmp_path / "old.pt")
     torch.save(Custom(), tmp_path / "whole.pt")
     loads = Custom.loads
@@ -105,7 +104,7 @@ def test_an_overwrite_meanwhile_is_not_damage(cli, saved, state):
         cli("verify", saved).refused("overwritten while it was being read")
 
 
-@pytest.mark.parametrize("save", [torch.save, lambda s, p: dcp.save(s, checkpoint_id=p)])
+@pytest.mark.parametrize("save", [torch.save, stock_save])
 def test_zip_records_are_checked_by_their_crc(cli, tmp_path, save):
     save({**TENSORS, "n": 4}, path := tmp_path / "old")
     found = cli("verify", path, "--json", expect=0).json
@@ -114,6 +113,12 @@ def test_zip_records_are_checked_by_their_crc(cli, tmp_path, save):
     flip_inside(path, TENSORS["a"])
     flip_inside(path, TENSORS["c"])
     assert cli("verify", path, "--json", expect=1).json["damaged_keys"] == ["a", "c"]
+
+
+def test_a_stock_value_that_has_lost_its_start(cli, tmp_path):
+    stock_save({"n": 4}, tmp_path)
+    flip(next(tmp_path.glob("*.distcp")), 0)
+    assert cli("verify", tmp_path, "--json", expect=1).json["damaged_keys"] == ["n"]
 
 
 def _without_crc(state, path):

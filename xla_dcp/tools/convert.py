@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field, replace
 
 from xla_dcp.engine.options import ReadOptions
 from xla_dcp.format.checkpoint import Checkpoint
 from xla_dcp.format.index import NativeCheckpoint
+from xla_dcp.stores.local import LocalStore
 from xla_dcp.tools.copying import copy_checkpoint
 from xla_dcp.tools.selection import Choice, choose
 from xla_dcp.tools.targets import Target
@@ -37,10 +39,13 @@ def convert(source: Checkpoint, target: Target, how: Conversion, options: ReadOp
     if unchanged and target.format == "xla-dcp" and isinstance(source, NativeCheckpoint):
         nbytes = copy_checkpoint(source, target.store, options, overwrite=how.overwrite)
         return Converted(len(source.entries), nbytes)
+    store = target.store
+    is_new_folder = isinstance(store, LocalStore) and not os.path.isdir(store.path)
     try:
         return _rewrite(source, target, how, options)
     except BaseException:
-        target.store.remove_if_empty()
+        if is_new_folder:
+            store.remove_if_empty()
         raise
 
 

@@ -167,7 +167,8 @@ class _Skeleton:
             return dressed(like, entry.requires_grad, entry.parameter)
         storage = _Storage(entry, dtype, self._export.nbytes_of(entry))
         needs_grad = entry.requires_grad and not entry.parameter
-        layout = (storage, 0, entry.shape, like.stride(), needs_grad, OrderedDict[str, Any]())
+        hooks: OrderedDict[int, Any] = OrderedDict()
+        layout = (storage, 0, entry.shape, like.stride(), needs_grad, hooks)
         tensor = _Call("_rebuild_tensor_v2", layout)
         if dtype not in _storage_classes():
             tensor = _Call("_rebuild_tensor_v3", (*layout, dtype))

@@ -109,7 +109,9 @@ def _check_archives(
 
     def check(archive: Archive) -> list[Checked] | None:
         try:
-            return list(check_members(archive, budget.request_bytes)) if archive.is_zip() else []
+            # A planner may store any bytes as a value, but not a zip that has lost its start.
+            is_zip = archive.is_zip() or (archives[archive] is not None and archive.ends_like_zip())
+            return list(check_members(archive, budget.request_bytes)) if is_zip else []
         except (*ZIP_ERRORS, MissingBytesError):
             return None
 

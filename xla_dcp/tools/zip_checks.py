@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from xla_dcp.format.chunks import File
 
 _MAGIC = b"PK\x03\x04"
+_END_MAGIC, _END_BYTES = b"PK\x05\x06", 22
 _WINDOW_BYTES = 64 << 10
 # zipfile trusts the numbers in a directory, so a damaged one fails in many ways.
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, OverflowError)
@@ -26,6 +27,12 @@ class Archive(NamedTuple):
     def is_zip(self) -> bool:
         head = self.file.store.read(self.file.name, self.start, min(self.length, len(_MAGIC)))
         return head == _MAGIC
+
+    def ends_like_zip(self) -> bool:
+        if self.length < _END_BYTES:
+            return False
+        end = self.start + self.length - _END_BYTES
+        return self.file.store.read(self.file.name, end, len(_END_MAGIC)) == _END_MAGIC
 
 
 class Checked(NamedTuple):

@@ -1,6 +1,9 @@
-"""Harming checkpoints, and seeing what a command left behind."""
+"""Making and harming checkpoints, and seeing what a command left behind."""
 
+import warnings
 from pathlib import Path
+
+import torch.distributed.checkpoint as dcp
 
 from tests.support.tensors import raw_bytes
 
@@ -16,6 +19,12 @@ class Custom:
     def __setstate__(self, state):
         Custom.loads += 1
         vars(self).update(state)
+
+
+def stock_save(state, path):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated")
+        dcp.save(state, checkpoint_id=path)
 
 
 def flip(path, at):
