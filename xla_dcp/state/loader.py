@@ -37,7 +37,7 @@ class Loader:
         self._requests: list[Request] = []
         self._wanted_values: dict[str, OnResize] = {}
         self._values: dict[str, Any] = {}
-        self._new: dict[str, Later] = {}
+        self._new: dict[str, dict[tuple[bool, bool], Later]] = {}
         self._planned = False
 
     def into(self, entry: Entry, target: Target) -> None:
@@ -145,8 +145,11 @@ class Loader:
         self._values.update({key: from_other_ranks(by_rank) for key, by_rank in others.items()})
 
     def _tensor(self, entry: Entry, destination: Destination) -> Later:
-        if (name := entry.tied_to or entry.key) in self._new:
-            return self._new[name]
+        # A parameter and its detached twin share their data, but are two objects.
+        name, flags = entry.tied_to or entry.key, (entry.requires_grad, entry.parameter)
+        if made := self._new.setdefault(name, {}):
+            first = next(iter(made.values()))
+            return made.setdefault(flags, cache(lambda: dressed(first().detach(), *flags)))
         with blaming(self.reading.checkpoint.uri):
             dtype = torch_dtype(entry.dtype)
         if entry.kind == "meta" or destination.is_meta:
@@ -155,8 +158,8 @@ class Loader:
             with refusing(entry.key, "loaded"):
                 placement = destination.placement(entry.key, entry.shape)
             data = self.new_tensor(entry, placement, dtype)
-        self._new[name] = cache(lambda: dressed(data(), entry.requires_grad, entry.parameter))
-        return self._new[name]
+        made[flags] = cache(lambda: dressed(data(), *flags))
+        return made[flags]
 
     def _shell(self, tree: Tree) -> Any:
         if tree.node.shell is None:
