@@ -73,8 +73,6 @@ class LazyPolicy(ValuePolicy):
             return self._rebuilders[name]
         if name == ("torch_xla.utils.serialization", "TensorReference"):
             return _TensorReference
-        if name[0].startswith("torch_xla.") and name[1] == "XLAShardedTensor":
-            return torch.Tensor
         try:
             return super().find(name)
         except UntrustedError as error:
