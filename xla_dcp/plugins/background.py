@@ -41,10 +41,12 @@ class SaveFuture(Future[T]):
 
 
 class Turn:
-    def __init__(self, future: SaveFuture[Any] | None = None) -> None:
+    def __init__(
+        self, future: SaveFuture[Any] | None = None, release: Callable[[], None] = lambda: None
+    ) -> None:
         global _latest
         _finish_at_exit()
-        self.future = future
+        self.future, self.release = future, release
         self._thread: threading.Thread | None = None
         self._started = threading.Event()
         _latest = self
@@ -110,6 +112,7 @@ def adopt(candidates: Iterable[object]) -> None:
     turn.future = cast("SaveFuture[Any]", future)
 
     def finished(done: Future[Any]) -> None:
+        turn.release()
         turn._started.set()  # It may have been cancelled, or have failed before our first hook.
         if not done.cancelled() and (error := Future.exception(done)):
             _report(error)

@@ -154,8 +154,8 @@ class XLAWriter(StorageWriter):
         background.wait_for_earlier_save()
         staged = snapshot(state_dict, self._options.staging)
         if call:
-            self._turn = background.Turn()
-        return staged
+            self._turn = background.Turn(release=staged.release)
+        return staged.state
 
     def synchronize_staging(self) -> None:
         """Staging is over when `stage` returns, but only now has DCP made its future."""

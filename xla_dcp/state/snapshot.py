@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,10 +17,20 @@ from xla_dcp.per_rank import PerRank
 from xla_dcp.state.flatten import children, is_opened, join, require_shallow, root_of, shell_of
 from xla_dcp.tensors.adapters import Adapters, copy_on_device
 from xla_dcp.tensors.base import Source
-from xla_dcp.tensors.staged import stand_in
+from xla_dcp.tensors.staged import StagedTensor, stand_in
 
 
-def snapshot(state: Any, staging: Staging) -> dict[str, Any]:
+class Snapshot(NamedTuple):
+    state: dict[str, Any]
+    tensors: list[StagedTensor]
+
+    def release(self) -> None:
+        """Free the copies now. DCP's planners leave cycles, which would keep them until a GC."""
+        for tensor in self.tensors:
+            vars(tensor).pop("source", None)
+
+
+def snapshot(state: Any, staging: Staging) -> Snapshot:
     tensors: dict[int, tuple[str, torch.Tensor]] = {}
 
     def copy_value(key: str, leaf: Any) -> Any:
@@ -31,8 +41,8 @@ def snapshot(state: Any, staging: Staging) -> dict[str, Any]:
 
     resolved = _map_leaves(root_of(state), copy_value)
     staged = _stage(tensors, staging)
-    result: dict[str, Any] = _map_leaves(resolved, lambda _, leaf: staged.get(id(leaf), leaf))
-    return result
+    copied = _map_leaves(resolved, lambda _, leaf: staged.get(id(leaf), leaf))
+    return Snapshot(copied, list(staged.values()))
 
 
 def _stage(tensors: dict[int, tuple[str, torch.Tensor]], staging: Staging) -> dict[int, Any]:
