@@ -9,7 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.distributed.checkpoint as dcp
 
+import xla_dcp
 from tests.support.tensors import assert_same, noise
 from xla_dcp import CheckpointManager
 from xla_dcp.format.index import open_index
@@ -139,3 +141,11 @@ def disk_fails(when=lambda number, name: name == "fsync"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     return disk_calls(before)
+
+
+def through_dcp(state, uri, process_group=None, **options):
+    writer = xla_dcp.XLAWriter(uri, **options)
+    return dcp.async_save(state, storage_writer=writer, process_group=process_group)
+
+
+ROUTES = {"xla_dcp": xla_dcp.async_save, "dcp": through_dcp}

@@ -123,10 +123,19 @@ class Fence:
         """Goes round the commit."""
         self._require_marker()
         yield
-        self._require_marker()
+        try:
+            self._require_marker()
+        except ConflictError:
+            self._withdraw_if_swept()
+            raise
         if self._is_needed:
             with suppress(CheckpointError):
                 self._store.delete(self._marker)
+
+    def _withdraw_if_swept(self) -> None:
+        live, present = open_index(self._store), self._store.listing().files
+        if live is not None and not all(name in present for name, _ in live.header.files):
+            delete_checkpoint(self._store, self.attempt)
 
     def _require_marker(self) -> None:
         if self._is_needed and self._store.size(self._marker) is None:

@@ -1,0 +1,197 @@
+"""Background saves, through `xla_dcp.async_save` and through `dcp.async_save`."""
+
+import copy
+import os
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import xla_dcp
+from tests.runs.support import ROUTES, Hold, blank, disk_fails, state_of
+from tests.support import models
+from tests.support.tensors import assert_same, noise
+from xla_dcp import CheckpointError, CheckpointManager, XLAWriter
+from xla_dcp.plugins import background, writer
+from xla_dcp.stores.local import LocalStore
+
+routes = pytest.mark.parametrize("route", ROUTES)
+stagings = pytest.mark.parametrize("staging", ["host", "device"])
+
+
+@routes
+@stagings
+def test_stores_the_state_at_the_call(run, route, staging):
+    model = models.net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    models.train_step(model, optimizer, models.batch(0))
+    plain = {"seen": [1, 2], "nested": {"array": np.arange(3), "set": {1}}}
+    state = {"model": model, "optimizer": optimizer, "plain": plain}
+    xla_dcp.save(state, run / "expected")
+    expected_plain = copy.deepcopy(plain)
+    with Hold(XLAWriter, "prepare_local_plan") as hold:
+        future = ROUTES[route](state, run / "saved", staging=staging)
+        hold.wait()
+        models.train_step(model, optimizer, models.batch(1))
+        plain["seen"].append(3)
+        plain["nested"]["array"] += 1
+        plain["nested"]["set"].clear()
+    future.result()
+    saved, expected = xla_dcp.load(run / "saved"), xla_dcp.load(run / "expected")
+    assert_same(dict(saved["model"]), dict(expected["model"]))
+    assert_same(*(list(own["optimizer"]["state"].values()) for own in (saved, expected)))
+    assert_same(saved["plain"], expected_plain)
+
+
+@routes
+def test_a_new_save_stages_only_when_the_last_is_over(run, route):
+    is_over, real = [], writer.snapshot
+
+    def snapshot(*args):
+        is_over.append((run / ".metadata").exists())
+        return real(*args)
+
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(writer, "snapshot", snapshot):
+        with Hold(LocalStore, "publish") as hold:
+            ROUTES[route](state_of(1), run)
+            hold.wait()
+            with Hold(background.Turn, "wait") as waiting:
+                second = pool.submit(ROUTES[route], state_of(2), run)
+                waiting.wait()
+        second.result().result()
+    assert is_over == [False, True]
+    assert_same(xla_dcp.load(run), state_of(2))
+
+
+@routes
+@pytest.mark.parametrize("next_call", ["save", "async_save", "restore", "close"])
+def test_a_failure_that_nobody_saw_is_raised_by_the_next_call(run, route, next_call, caplog):
+    with disk_fails():
+        wait([ROUTES[route](state_of(1), run)])
+    calls = {"close": lambda *_: XLAWriter(run).close(), "async_save": ROUTES[route]}
+    with pytest.raises(CheckpointError, match="No space left"):
+        (calls.get(next_call) or getattr(xla_dcp, next_call))(state_of(2), run)
+    assert "a background save failed: cannot write" in caplog.text
+    ROUTES[route](state_of(3), run).result()
+
+
+@routes
+def test_a_failure_that_was_handled_is_not_raised_again(run, route):
+    with disk_fails():
+        assert ROUTES[route](state_of(1), run).exception() is not None
+    ROUTES[route](state_of(2), run).result()
+    assert_same(xla_dcp.load(run), state_of(2))
+
+
+@routes
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_staged_copy_is_freed_while_the_future_lives(run, route, fails):
+    sources, real = [], writer.snapshot
+
+    def snapshot(*args):
+        staged = real(*args)
+        sources.extend(weakref.ref(tensor.source) for tensor in staged.tensors)
+        return staged
+
+    run.mkdir()  # So that the first fsync is a data file's.
+    failing = disk_fails(lambda _, name: fails and name == "fsync")
+    with mock.patch.object(writer, "snapshot", snapshot), failing:
+        future = ROUTES[route](state_of(1), run)
+        assert (future.exception() is not None) == fails
+        background.wait_for_earlier_save()
+    assert [source() for source in sources] == [None, None]
+
+
+@routes
+def test_host_staging_holds_one_copy(run, route):
+    weights = [torch.ones(1 << 20) for _ in range(8)]
+    ROUTES[route](state_of(1), run).result()
+    tracemalloc.start()
+    try:
+        for _ in range(3):
+            future = ROUTES[route]({"weights": weights, "tied": weights[0]}, run)
+        future.result()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 32 << 20 <= peak < 40 << 20
+
+
+def test_dcps_process_mode_is_refused_with_the_reason(run):
+    mode = AsyncCheckpointerType.PROCESS
+    with pytest.raises(CheckpointError, match=r"process-based.*copies"):
+        dcp.async_save(state_of(1), storage_writer=XLAWriter(run), async_checkpointer_type=mode)
+    assert not run.exists()
+
+
+def save_back_to_back(rank, run, route):
+    options = {"process_group": dist.new_group(backend="gloo")} if route == "dcp" else {}
+    committed, real = [], LocalStore.publish
+
+    def publish(store, *args, **kwargs):
+        real(store, *args, **kwargs)
+        committed.append(int(os.path.basename(store.path)))
+
+    with mock.patch.object(LocalStore, "publish", publish):
+        for step in range(6):
+            future = ROUTES[route](state_of(step), run / str(step), **options)
+            dist.barrier()
+            dist.all_reduce(total := torch.tensor(step))
+            assert total == 2 * step
+        future.result()
+    return committed
+
+
+@routes
+def test_back_to_back_saves_each_followed_by_a_barrier(workers, run, route):
+    assert workers.run(2, save_back_to_back, run, route) == [list(range(6)), []]
+    for step in range(6):
+        assert_same(xla_dcp.load(run / str(step)), state_of(step))
+
+
+def save_dtensors(rank, run, route, staging):
+    options = {"process_group": dist.new_group(backend="gloo")} if route == "dcp" else {}
+    mesh = init_device_mesh("cpu", (2,))
+    state = {"w": distribute_tensor(noise((7, 5), torch.int32), mesh, [Shard(0)])}
+    state["one_row"] = distribute_tensor(noise((1, 3), torch.int32), mesh, [Shard(0)])
+    with Hold(XLAWriter, "write_data") as hold:
+        future = ROUTES[route](state, run, staging=staging, **options)
+        hold.wait()
+        for tensor in state.values():
+            assert not tensor.zero_().full_tensor().any()
+    future.result()
+
+
+@routes
+@stagings
+def test_dtensors_while_training_uses_the_default_group(workers, run, route, staging):
+    workers.run(2, save_dtensors, run, route, staging)
+    expected = {"w": noise((7, 5), torch.int32), "one_row": noise((1, 3), torch.int32)}
+    assert_same(xla_dcp.load(run), expected)
+
+
+def cycle(_, run):
+    state, sizes = {**blank(), "big": [torch.ones(1 << 20) for _ in range(4)]}, []
+    process = psutil.Process()
+    with CheckpointManager(run, every=1, keep=1) as manager:
+        for step in range(24):
+            manager.save(step, state)
+            manager.restore(state)
+            sizes.append((process.memory_info().rss, process.num_fds()))
+    return sizes
+
+
+def test_memory_does_not_grow_over_twenty_saves_and_restores(workers, run):
+    (sizes,) = workers.run(1, cycle, run, group=False)
+    assert sizes[-1][0] - sizes[3][0] < 24 << 20  # A copy kept at each turn would make 320 MiB.
+    assert sizes[-1][1] <= sizes[3][1]

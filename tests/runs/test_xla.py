@@ -1,0 +1,206 @@
+"""Background saves and the manager on real XLA."""
+
+import gc
+import pickle
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import xla_dcp
+from tests.runs.support import ROUTES, Hold, contents
+from tests.support import models, xla
+from tests.support.tensors import assert_holds, assert_same, noise
+from xla_dcp import CheckpointManager, XLAWriter
+from xla_dcp.runs.steps import list_steps
+from xla_dcp.stores.uris import open_store
+
+pytestmark = pytest.mark.xla
+routes = pytest.mark.parametrize("route", ROUTES)
+stagings = pytest.mark.parametrize("staging", ["host", "device"])
+
+LAYOUTS = {
+    "even": ((8, 8), ("a", "b")),
+    "uneven": ((10, 7), ("a", "b")),
+    "short": ((3,), ("a",)),
+    "partial": ((6, 8), (None, "b")),
+    "replicated": ((5, 3), (None, None)),
+    "unmarked": ((4,), None),
+    "scalar": ((), None),
+}
+
+
+def compilations():
+    from torch_xla.debug import metrics
+
+    return (metrics.metric_data("CompileTime") or [0])[0]
+
+
+def values(keys=LAYOUTS):
+    return {key: noise(LAYOUTS[key][0], torch.int32, len(key)) for key in keys}
+
+
+def sharded(mesh, keys=LAYOUTS):
+    return {key: xla.shard(value, mesh, LAYOUTS[key][1]) for key, value in values(keys).items()}
+
+
+def save_on_a_pod(rank, run, route, staging, keys):
+    options = {"process_group": dist.new_group(backend="gloo")} if route == "dcp" else {}
+    state = sharded(xla.mesh((4, 2)), keys)
+    # Any program marks its unmarked inputs as replicated, so training has done so by now.
+    used = [tensor + 1 for tensor in state.values()]
+    xla.sync()
+    del used
+    shardings = {key: xla.sharding(tensor) for key, tensor in state.items()}
+    with xla.Host(rank, 2) as host, Hold(XLAWriter, "write_data") as hold:
+        for tensor in state.values():
+            host.poison(tensor)
+        with xla.nothing_compiled() if staging == "host" else nullcontext():
+            future = ROUTES[route](state, run, staging=staging, **options)
+        assert {key: xla.sharding(tensor) for key, tensor in state.items()} == shardings
+        hold.wait()
+        for _ in range(2):
+            for tensor in state.values():
+                tensor.add_(1)
+            xla.sync()
+        with xla.nothing_compiled():
+            hold.release()
+            future.result()
+
+
+@routes
+@stagings
+@pytest.mark.parametrize("keys", [list(LAYOUTS), ["uneven"]], ids=["all", "one uneven tensor"])
+def test_a_pod_stores_the_state_at_the_call(workers, run, route, staging, keys):
+    workers.run(2, save_on_a_pod, run, route, staging, keys)
+    assert_same(xla_dcp.load(run), values(keys))
+
+
+def train(run, staging):
+    """The losses, the shardings, and how much was compiled in the last steps."""
+    gc.collect()
+    xla.sync()
+    xla.start().manual_seed(0)
+    model = models.xla_net(xla.mesh((4, 2)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    state, losses, compiled = {"model": model, "optimizer": optimizer}, [], []
+    with CheckpointManager(run, every=None, keep=None, staging=staging or "host") as manager:
+        for step in range(7):
+            before = compilations()
+            loss = models.train_step(model, optimizer, models.batch(step).to("xla"))
+            xla.sync()
+            compiled.append(compilations() - before)
+            before = compilations()
+            if staging and step >= 3:
+                manager.save(step, state, force=True, metrics={"loss": loss})
+            elif step >= 3:
+                xla_dcp.save(state, run / str(step))
+            compiled[-1] += compilations() - before if step > 3 else 0
+            losses.append(loss.item())
+    return losses, [xla.sharding(p) for p in model.parameters()], compiled[3:]
+
+
+def train_with_and_without_saves(_, run, staging):
+    plain = train(run / "plain", None)
+    assert train(run / "saving", staging) == plain
+    assert plain[2] == [0] * 4
+    return plain[0]
+
+
+@stagings
+def test_training_goes_on_unchanged_and_is_not_recompiled(workers, run, staging):
+    (losses,) = workers.run(1, train_with_and_without_saves, run, staging, group=False)
+    for info in list_steps(open_store(run / "saving")):
+        assert info.metrics == {"loss": losses[info.step]}
+        assert_same(*(xla_dcp.load(run / name / str(info.step)) for name in ("saving", "plain")))
+
+
+def save_pending(_, run, staging):
+    state = sharded(xla.mesh((4, 2)))
+    tiled = {key: xla.sharding(state[key]) for key in ("even", "uneven", "short", "partial")}
+    for tensor in state.values():
+        tensor.add_(1)
+    with CheckpointManager(run, staging=staging) as manager:
+        manager.save(100, state, metrics={"loss": state["scalar"] * 0 + 7})
+    assert {key: xla.sharding(state[key]) for key in tiled} == tiled
+
+
+@stagings
+def test_a_save_with_work_still_pending(workers, run, staging):
+    workers.run(1, save_pending, run, staging, group=False)
+    assert_same(xla_dcp.load(run / "100"), {key: value + 1 for key, value in values().items()})
+    assert list_steps(open_store(run))[0].metrics == {"loss": 7}
+
+
+def count_downloads(_, run, limit):
+    from xla_dcp.tensors import xla_runtime
+
+    mesh, real, fetched = xla.mesh((4, 2)), xla_runtime.download_shards, []
+    state = {str(n): xla.shard(noise((256, 256), seed=n), mesh, ("a", "b")) for n in range(32)}
+
+    def download(tensors):
+        fetched.append(sum(tensor.nbytes for tensor in tensors))
+        return real(tensors)
+
+    with mock.patch.object(xla_runtime, "download_shards", download):
+        with Hold(XLAWriter, "write_data"):
+            future = xla_dcp.async_save(state, run, staging="device", memory_limit=limit)
+            assert fetched == []
+        future.result()
+    return fetched
+
+
+def test_device_staging_moves_the_data_later_and_within_the_limit(workers, run):
+    (fetched,) = workers.run(1, count_downloads, run, 2 << 20, group=False)
+    assert sum(fetched) == 8 << 20
+    assert max(fetched) <= 1 << 20  # The runtime holds each download twice.
+
+
+def save_without_spmd(_, run, route, staging):
+    state = {key: xla.shard(value, None, None) for key, value in values().items()}
+    with Hold(XLAWriter, "write_data"):
+        future = ROUTES[route](state, run, staging=staging)
+        for tensor in state.values():
+            tensor.add_(1)
+        xla.sync()
+    future.result()
+
+
+@routes
+@stagings
+def test_without_spmd(plain_xla_workers, run, route, staging):
+    plain_xla_workers.run(1, save_without_spmd, run, route, staging, group=False)
+    assert_same(xla_dcp.load(run), values())
+
+
+def write_with_torch_xlas_manager(_, run):
+    mesh = xla.mesh((4, 2))
+    from torch_xla.experimental.distributed_checkpoint import CheckpointManager as Theirs
+
+    theirs = Theirs(str(run), 10, chkpt_on_preemption=False)
+    for step in (10, 20):
+        theirs.save(step, {"model": sharded(mesh, ["even", "uneven"]), "step": step})
+
+
+def resume_in_place(rank, run):
+    mesh = xla.mesh((2, 4))
+    tensors = {k: xla.shard(v * 0, mesh, ("a", "b")) for k, v in values(["even", "uneven"]).items()}
+    state = {"model": tensors, "step": 0}
+    with xla.Host(rank, 2), CheckpointManager(run, every=10, keep=1) as manager:
+        assert manager.restore(state) == state["step"] == 20
+        for key, expected in values(tensors).items():
+            assert_holds(tensors[key], expected)
+        for state["step"] in (30, 40):
+            manager.save(state["step"], state)
+        return manager.steps()
+
+
+def test_a_run_of_torch_xlas_manager_is_resumed_in_place(workers, run):
+    workers.run(1, write_with_torch_xlas_manager, run)
+    before = contents(run)
+    assert before[run / "20" / ".manager_metadata"].startswith(pickle.PROTO)
+    assert workers.run(2, resume_in_place, run) == [[10, 20, 40]] * 2
+    assert before.items() <= contents(run).items()
+    assert_same(xla_dcp.load(run / "40"), {"model": values(["even", "uneven"]), "step": 40})
