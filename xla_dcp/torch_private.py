@@ -44,12 +44,6 @@ def replace_storage(storage: torch.TypedStorage, data: torch.UntypedStorage) -> 
     storage._untyped_storage = data
 
 
-def take_unchecked_sparse_tensor(tensor: torch.Tensor) -> None:
-    """Rebuilding a sparse tensor leaves it on a global list, for `torch.load` to check later."""
-    pending = torch._utils._sparse_tensors_to_validate
-    pending[:] = [other for other in pending if other is not tensor]
-
-
 def storage_identity(tensor: torch.Tensor) -> Hashable:
     """Unlike `data_ptr`, this also tells meta and empty storages apart."""
     return int(tensor.untyped_storage()._cdata)

@@ -10,6 +10,7 @@ import fractions
 import io
 import pathlib
 import random
+import re
 import types
 import uuid
 from collections.abc import Callable
@@ -20,10 +21,9 @@ import numpy as np
 import torch
 
 from xla_dcp import torch_private
-from xla_dcp.format import numpy_values
+from xla_dcp.format import numpy_values, torch_values
 from xla_dcp.format.header import MalformedError
-from xla_dcp.format.unpickling import Name, Policy, UntrustedError
-from xla_dcp.geometry.cutting import span
+from xla_dcp.format.unpickling import Name, Policy, UntrustedError, require_no_methods
 
 _CLASSES: tuple[type, ...] = (
     *(bool, int, float, complex, str, bytes, bytearray, slice, range),
@@ -49,11 +49,20 @@ _ARGUMENT_TYPES: dict[Any, tuple[type, ...]] = {
     **dict.fromkeys((*_COLLECTIONS, collections.OrderedDict, collections.Counter), _PLAIN_ITEMS),
     collections.deque: (*_PLAIN_ITEMS, int),
     bytes: (bytes,),
-    bytearray: (bytes, str),
+    bytearray: (bytes, str),  # Python 2 gave it text and the name of Latin-1.
     str: (str,),
     int: (int,),
-    fractions.Fraction: (int,),
+    fractions.Fraction: (int, str),
+    decimal.Decimal: (str,),
+    collections.defaultdict: (),
+    random.Random: (),
+    io.BytesIO: (),
+    torch.torch_version.TorchVersion: (str,),
+    **dict.fromkeys((float, complex, bool), (int, float)),
+    range: (int,),
 }
+_RATIO = re.compile(r"-?[0-9]+(/[0-9]+)?")  # How Python 3.10 pickles a Fraction.
+_MAX_FRACTION_BITS = 1 << 16
 
 
 class ValuePolicy(Policy):
@@ -92,6 +101,7 @@ class ValuePolicy(Policy):
         elif isinstance(instance, torch.Tensor | torch.UntypedStorage | torch.TypedStorage):
             raise UntrustedError("it sets a tensor's state directly")
         else:
+            require_no_methods(type(instance), state)
             return False
         return True
 
@@ -106,8 +116,29 @@ class ValuePolicy(Policy):
         if torch_private.allocates_when_called(function):
             raise UntrustedError(f"it calls {function.__name__} directly")
         expected = _ARGUMENT_TYPES.get(function)
-        if expected and not all(isinstance(argument, expected) for argument in arguments):
+        if expected is not None and not _are_usual(function, arguments, expected):
             raise MalformedError(f"it calls {function.__name__} with unusual arguments")
+
+
+def _are_usual(cls: type, arguments: tuple[Any, ...], expected: tuple[type, ...]) -> bool:
+    if cls is collections.defaultdict:
+        return len(arguments) <= 1
+    if not all(isinstance(argument, expected) for argument in arguments):
+        return False
+    if cls is bytearray:
+        return arguments[1:] in ((), ("latin-1",))
+    if cls is str:
+        return len(arguments) <= 1
+    if cls is fractions.Fraction:  # "1e999999999" takes minutes, and so does reducing vast terms.
+        return all(
+            _RATIO.fullmatch(n) if isinstance(n, str) else n.bit_length() <= _MAX_FRACTION_BITS
+            for n in arguments
+        )
+    if issubclass(cls, dict) and cls is not collections.Counter and arguments:
+        # Anything else in a pair's place would be iterated over.
+        items = arguments[0]
+        return isinstance(items, dict) or all(isinstance(pair, _PLAIN_ITEMS) for pair in items)
+    return True
 
 
 @cache
@@ -119,55 +150,8 @@ def _names() -> dict[Name, Any]:
     names |= {(cls.__module__, cls.__name__): cls for cls in _CLASSES}
     for module in ("pathlib", "pathlib._local"):
         names |= {(module, name): getattr(pathlib, name) for name in _PATHS}
-    for name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
-        names["torch._utils", name] = _within_storage(names["torch._utils", name])
-    for name in ("_rebuild_xla_tensor", "_rebuild_device_tensor_from_numpy"):
-        names["torch._utils", name] = _device_tensor_on_cpu
-    names["torch._utils", "_rebuild_device_tensor_from_cpu_tensor"] = _device_tensor_on_cpu
-    names["torch._tensor", "_rebuild_from_type_v2"] = _with_attributes
     names["_codecs", "encode"] = _latin1_bytes
-    return names | numpy_values.NAMES
-
-
-def _within_storage(rebuild: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    # torch grows a storage to fit the shape, with uninitialised memory.
-    def checked(storage: Any, offset: int, size: Any, strides: Any, *rest: Any) -> torch.Tensor:
-        dtype = next((item for item in rest if isinstance(item, torch.dtype)), storage.dtype)
-        needed = (offset + span(size, strides)) * dtype.itemsize if all(size) else 0
-        if needed > torch_private.untyped(storage).nbytes():
-            raise MalformedError("a tensor is larger than its data")
-        return rebuild(storage, offset, size, strides, *rest)
-
-    return checked
-
-
-def _with_attributes(function: Any, cls: Any, arguments: Any, state: Any) -> Any:
-    # This one makes a call of its own, which would otherwise escape the checks.
-    if isinstance(function, type):
-        raise UntrustedError(f"it calls {function.__name__} directly")
-    rebuild = torch_private.safe_globals()["torch._tensor._rebuild_from_type_v2"]
-    return rebuild(function, cls, arguments, state)
-
-
-def _device_tensor_on_cpu(data: Any, dtype: torch.dtype, _device: Any, requires_grad: bool) -> Any:
-    tensor = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
-    return cast_tensor(tensor, dtype).requires_grad_(requires_grad)
-
-
-def cast_tensor(tensor: Any, dtype: Any) -> torch.Tensor:
-    """`tensor.to(dtype)`, for arguments that came out of a file."""
-    if not isinstance(tensor, torch.Tensor) or not isinstance(dtype, torch.dtype):
-        raise MalformedError("a tensor has no data or no dtype")
-    if tensor.dtype != dtype:
-        _require_dense(tensor)
-        if tensor.is_complex() and not dtype.is_complex:
-            raise MalformedError("a real tensor has complex data")
-    return tensor.to(dtype)
-
-
-def _require_dense(tensor: torch.Tensor) -> None:
-    if tensor.numel() * tensor.element_size() > tensor.untyped_storage().nbytes():
-        raise MalformedError("a tensor is larger than its data")
+    return names | torch_values.checked_names() | numpy_values.NAMES
 
 
 def _latin1_bytes(text: str, encoding: str = "latin1") -> bytes:

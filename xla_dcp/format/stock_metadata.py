@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -89,6 +90,7 @@ def parse_stock_metadata(stream: io.BytesIO, *, trusted: bool) -> StockMetadata:
     if stream.read(1):
         raise MalformedError("its index is cut short or altered")
     try:
+        _require_no_repeats(metadata.state_dict_metadata.values(), stream.tell())
         modules = getattr(getattr(metadata, "storage_meta", None), "modules", None) or []
         return StockMetadata(
             {_text(key): _tensor(item) for key, item in metadata.state_dict_metadata.items()},
@@ -98,6 +100,12 @@ def parse_stock_metadata(stream: io.BytesIO, *, trusted: bool) -> StockMetadata:
         )
     except (AttributeError, TypeError) as error:
         raise MalformedError(f"it does not hold DCP's metadata ({error})") from None
+
+
+def _require_no_repeats(items: Iterable[Any], pickle_bytes: int) -> None:
+    # One long list of chunks can serve any number of keys, at two bytes each.
+    if sum(len(_items(getattr(item, "chunks", ()))) for item in items) > pickle_bytes:
+        raise MalformedError("it repeats its chunks past the limit")
 
 
 def _tensor(item: Any) -> StockTensor | None:

@@ -20,6 +20,7 @@ Name = tuple[str, str]
 _ITEMS_PER_BYTE, _FREE_ITEMS = 16, 1 << 22
 _SIZED = (str, bytes, bytearray, list, tuple, dict, set, frozenset, deque)
 _MAX_EQUAL_HASHES = 256
+_HOOKS = ("__setstate__", "__getstate__", "__deepcopy__", "__dict__", "__array__")
 
 
 class Stream(Protocol):
@@ -78,6 +79,14 @@ def unpickle(data: bytes | Stream, policy: Policy, *, trusted: bool = False) -> 
         raise MalformedError(f"its pickle cannot be loaded ({reason})") from None
 
 
+def require_no_methods(cls: type, state: Any) -> None:
+    """An attribute in a method's place would have us call it, with arguments that nobody checks."""
+    for part in state[:2] if isinstance(state, tuple) else (state,):
+        for name in part if isinstance(part, dict) else ():
+            if isinstance(name, str) and (name in _HOOKS or callable(getattr(cls, name, None))):
+                raise UntrustedError(f"it replaces the method {name} of a {cls.__name__}")
+
+
 # The C unpickler has no hooks on its opcodes, and sizes its memo by a number in the input.
 class _Unpickler(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
@@ -132,8 +141,6 @@ class _Unpickler(pickle._Unpickler):
         if id(self.stack[-2]) in self._named:
             raise UntrustedError("it tries to change a class or a function")
         instance, state = self.stack[-2:]
-        if "__setstate__" in getattr(instance, "__dict__", ()) and not self._trusted:
-            raise UntrustedError("it gives an object a method of its own")
         self._charge(state if isinstance(state, tuple) else (state,))
         if self._policy.build(instance, state):
             self.stack.pop()

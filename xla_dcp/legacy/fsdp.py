@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from xla_dcp.errors import CheckpointError
-from xla_dcp.format.allowed import cast_tensor
 from xla_dcp.format.frames import dtype_name
 from xla_dcp.format.header import MalformedError
+from xla_dcp.format.torch_values import cast_tensor
 from xla_dcp.format.unpickling import UntrustedError
 from xla_dcp.geometry.boxes import Shape
 from xla_dcp.legacy.joining import join_rows, unflatten

@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 
 from xla_dcp import torch_private
-from xla_dcp.format import limits
+from xla_dcp.format import torch_values
 from xla_dcp.format.allowed import ValuePolicy
 from xla_dcp.format.frames import dtype_name
 from xla_dcp.format.header import ITEMSIZES, MalformedError
@@ -141,10 +140,8 @@ class LazyPolicy(ValuePolicy):
         if not isinstance(blob := place_of(storage), Blob):
             raise MalformedError("a tensor has no data")
         dtype = dtype_name(next((x for x in rest if isinstance(x, torch.dtype)), storage.dtype))
-        stored = view_of(blob, dtype, first, _short(shape), _short(strides))
-        declared = sum(piece.box.volume for piece in stored.pieces) * ITEMSIZES[dtype]
-        if declared > limits.MAX_EXPANSION * blob.length + limits.FREE_EXPANSION_BYTES:
-            raise MalformedError(f"a tensor of {list(shape)} declares far more data than it has")
+        stored = view_of(blob, dtype, first, *map(torch_values.checked_shape, (shape, strides)))
+        torch_values.require_plausible(stored.shape, ITEMSIZES[dtype], blob.length)
         stored = dataclasses.replace(stored, requires_grad=bool(rest) and rest[0] is True)
         lazily: dict[str, bool] = next((item for item in rest[2:] if type(item) is dict), {})
         if any(signs := (bool(lazily.get("conj")), bool(lazily.get("neg")))):
@@ -155,11 +152,8 @@ class LazyPolicy(ValuePolicy):
         stored = place_of(data)
         if isinstance(stored, Stored) and stored.dtype == dtype_name(dtype):
             return unread_tensor(dataclasses.replace(stored, requires_grad=requires_grad is True))
-        if not isinstance(data, np.ndarray | torch.Tensor):
-            raise MalformedError("a tensor has no data")
         self._ledger.fill(data)
-        rebuild = self.names["torch._utils", "_rebuild_device_tensor_from_numpy"]
-        return super().call(rebuild, (data, dtype, device, requires_grad))
+        return torch_values.device_tensor_on_cpu(data, dtype, device, requires_grad)
 
     def _parameter(self, data: Any, requires_grad: Any, *_hooks_and_attributes: Any) -> Any:
         if not isinstance(stored := place_of(data), Stored):
@@ -174,7 +168,7 @@ class LazyPolicy(ValuePolicy):
         tensor = self.call(function, arguments)
         if cls is torch.Tensor or isinstance(tensor, Refused):
             return tensor
-        rebuild = self.names["torch._tensor", "_rebuild_from_type_v2"]
+        rebuild = torch_values.with_attributes
         return self._make(
             cls, (tensor, attributes), lambda: rebuild(_same, cls, (tensor,), attributes)
         )
@@ -186,12 +180,6 @@ def _same(tensor: torch.Tensor) -> torch.Tensor:
 
 def _refused_among(items: tuple[Any, ...]) -> Refused | None:
     return next((item for item in items if isinstance(item, Refused)), None)
-
-
-def _short(numbers: Any) -> tuple[int, ...]:
-    if not isinstance(numbers, tuple | list) or len(numbers) > limits.MAX_DIMENSIONS:
-        raise MalformedError(f"a tensor has no shape, or over {limits.MAX_DIMENSIONS} dimensions")
-    return tuple(numbers)
 
 
 @cache
