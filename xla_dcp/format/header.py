@@ -147,6 +147,11 @@ def _check_entries(header: Header) -> None:
         check_tensor_size(entry)
         if not entry.is_tensor and (entry.dtype != "uint8" or len(entry.shape) != 1):
             raise MalformedError(f"the value {entry.key!r} is not a row of bytes")
+        is_per_rank = entry.kind == "per_rank"
+        if is_per_rank != bool(entry.ranks) or len(set(entry.ranks)) != len(entry.ranks):
+            raise MalformedError(
+                f"the ranks of {entry.key!r} are missing, repeated or out of place"
+            )
         if entry.tied_to is not None and not _can_tie(entry, by_key.get(entry.tied_to)):
             raise MalformedError(f"{entry.key!r} is tied to a key that does not match it")
     if sum(entry.stored_bytes for entry in header.entries) > sum(n for _, n in header.files):
