@@ -20,6 +20,7 @@ from xla_dcp.format.unpickling import UntrustedError
 from xla_dcp.state.names import select, unwrapped
 from xla_dcp.tools.bands import SLICE_ELEMENTS, raw, start_reading, streaming
 from xla_dcp.tools.equality import are_same, brief
+from xla_dcp.tools.records import stored_records
 from xla_dcp.tools.selection import Choice, choose
 
 Kind = Literal["only_in_a", "only_in_b", "kind", "shape", "dtype", "values", "unreadable"]
@@ -49,14 +50,15 @@ def compare(a: Checkpoint, b: Checkpoint, keys: Sequence[str], options: ReadOpti
     readings = start_reading(a, half), start_reading(b, half)
     pairs = _pair_up(*_selected(a, b, keys))
     found: dict[str, Difference | None] = {}
-    tensors = []
+    tensors, values = [], []
     for key, (one, other) in pairs.items():
         found[key] = _outline_difference(key, one, other)
         if found[key] is None and isinstance(one, Entry) and isinstance(other, Entry):
             if one.kind == "tensor":
                 tensors.append((one, other))
             elif one.kind != "meta":
-                found[key] = _value_difference(readings, one, other)
+                values.append((one, other))
+    found.update((one.key, one) for one in _value_differences(readings, values))
     found.update((one.key, one) for one in _tensor_differences(readings, tensors))
     return Comparison(len(pairs), [one for one in found.values() if one is not None])
 
@@ -127,27 +129,26 @@ def _kind(item: _Item) -> str:
     return names.get(item.kind, f"a {item.kind}")
 
 
-def _value_difference(readings: Sequence[Reading], a: Entry, b: Entry) -> Difference | None:
-    sides = list(zip(readings, (a, b), strict=True))
-    for rank in a.ranks or [None]:
-        records = [_record(reading, entry, rank) for reading, entry in sides]
-        if records[0] is not None and records[0] == records[1]:
-            continue
-        try:
-            one, other = map(_value, readings, (a, b), records)
-        except UntrustedError:
-            detail = "cannot be compared without --trusted"
-            return Difference(a.key, "unreadable", detail)
-        if not are_same(one, other):
-            where = "" if rank is None else f"on rank {rank}, "
-            return Difference(a.key, "values", f"{where}{brief(one)} in A, {brief(other)} in B")
-    return None
-
-
-def _record(reading: Reading, entry: Entry, rank: int | None) -> bytes | None:
-    if entry.key in reading.checkpoint.decoded:
-        return None
-    return reading.records([(entry, reading.record_box(entry, rank))])[0]
+def _value_differences(
+    readings: Sequence[Reading], pairs: Sequence[tuple[Entry, Entry]]
+) -> Iterator[Difference]:
+    sides = [
+        stored_records(reading, [pair[n] for pair in pairs]) for n, reading in enumerate(readings)
+    ]
+    for a, b in pairs:
+        for rank in a.ranks or [None]:
+            records = sides[0].get((a.key, rank)), sides[1].get((b.key, rank))
+            if records[0] is not None and records[0] == records[1]:
+                continue
+            try:
+                one, other = map(_value, readings, (a, b), records)
+            except UntrustedError:
+                yield Difference(a.key, "unreadable", "cannot be compared without --trusted")
+                break
+            if not are_same(one, other):
+                where = "" if rank is None else f"on rank {rank}, "
+                yield Difference(a.key, "values", f"{where}{brief(one)} in A, {brief(other)} in B")
+                break
 
 
 def _value(reading: Reading, entry: Entry, record: bytes | None) -> Any:

@@ -93,16 +93,18 @@ class _Builder:
     def add(self, chain: _Chain, cut: int) -> None:
         path: Path = ()
         names: list[str] = []
+        is_changed = False
         for node in chain:
             old = step_text(node.path[-1]).split(".")
             new = [part for part in old[cut:] if part not in self._dropped]
             if node is chain[-1] and old[-1] in self._dropped:
                 new.append(old[-1])
             cut = max(0, cut - len(old))
+            is_changed |= new != old
             if new:
                 path += (node.path[-1] if new == old else ".".join(new),)
                 names += new
-                self._place(node, path, ".".join(names))
+                self._place(node, path, ".".join(names) if is_changed else node.key)
 
     def _place(self, node: Node, path: Path, key: str) -> None:
         if path not in self.nodes:

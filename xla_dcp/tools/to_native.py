@@ -22,6 +22,7 @@ from xla_dcp.tensors.base import Source, whole_boxes
 from xla_dcp.tensors.blocks import Block, HostBlock, as_array
 from xla_dcp.tools.bands import streaming
 from xla_dcp.tools.export import Export
+from xla_dcp.tools.records import stored_records
 
 
 class _Saved(Source):
@@ -90,14 +91,8 @@ def write_native(export: Export, target: Store, *, overwrite: bool) -> int:
 def _leaves_by_rank(export: Export) -> list[list[Leaf]]:
     """This process plays each saved rank in turn, so that per-rank values keep their owners."""
     reading, decoded = export.reading, export.reading.checkpoint.decoded
-    stored = [
-        (entry, rank)
-        for entry in export.entries.values()
-        if not entry.is_tensor and entry.key not in decoded
-        for rank in entry.ranks or [None]
-    ]
-    data = reading.records([(entry, reading.record_box(entry, rank)) for entry, rank in stored])
-    records = {(e.key, rank): Record(one) for (e, rank), one in zip(stored, data, strict=True)}
+    stored = stored_records(reading, export.entries.values())
+    records = {name: Record(data) for name, data in stored.items()}
     ranks: list[list[Leaf]] = [[]]
     if owners := [rank for _, rank in stored if rank is not None]:
         ranks = [[] for _ in range(max(reading.checkpoint.header.world_size, max(owners) + 1))]

@@ -26,6 +26,7 @@ from xla_dcp.stores.base import Bytes, Store
 from xla_dcp.tensors.adapters import dressed
 from xla_dcp.tools.bands import raw, streaming
 from xla_dcp.tools.export import Export
+from xla_dcp.tools.records import stored_records
 from xla_dcp.tools.zip_stream import Member, zip_stream
 
 _REFUSED = object()
@@ -108,19 +109,15 @@ class _Skeleton:
 
     def _read_values(self) -> None:
         reading = self._export.reading
-        stored: list[tuple[Entry, int | None]] = []
         for entry in self._export.entries.values():
             if entry.key in reading.checkpoint.decoded:
                 self._values[entry.key] = self._keep_if_allowed(self._look_up(entry), entry.key)
-            elif not entry.is_tensor:
-                stored += [(entry, rank) for rank in entry.ranks or [None]]
-        records = reading.records([(e, reading.record_box(e, rank)) for e, rank in stored])
-        for (entry, rank), record in zip(stored, records, strict=True):
-            value = self._keep_if_allowed(self._decode(record, entry.key), entry.key)
+        for (key, rank), record in stored_records(reading, self._export.entries.values()).items():
+            value = self._keep_if_allowed(self._decode(record, key), key)
             if rank is None:
-                self._values[entry.key] = value
+                self._values[key] = value
             else:
-                self._values.setdefault(entry.key, {})[rank] = value
+                self._values.setdefault(key, {})[rank] = value
 
     def _look_up(self, entry: Entry) -> Any:
         try:
@@ -130,10 +127,9 @@ class _Skeleton:
 
     def _decode(self, record: bytes, key: str) -> Any:
         # What needs trust here needs it in torch.load too, so there is no call to run it.
+        what = f"{key!r} in {self._export.reading.checkpoint.uri}"
         try:
-            return decode_value(
-                record, f"{key!r} in {self._export.reading.checkpoint.uri}", trusted=False
-            )
+            return decode_value(record, what, trusted=False)
         except UntrustedError:
             return _REFUSED
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from xla_dcp.engine.options import Meter, ReadOptions
 from xla_dcp.errors import CheckpointError, CorruptCheckpointError
 from xla_dcp.format.checkpoint import METADATA, Checkpoint
-from xla_dcp.format.chunks import File
+from xla_dcp.format.chunks import Chunks, File
 from xla_dcp.format.header import ITEMSIZES, Entry
 from xla_dcp.format.stock_writer import WRITER_MARK
 from xla_dcp.geometry.boxes import Box
@@ -19,8 +19,8 @@ from xla_dcp.tools.parallel import run_each
 from xla_dcp.tools.zip_checks import ZIP_ERRORS, Archive, Checked, check_members
 from xla_dcp.transfer.budget import ReadBudget
 
-_Places = dict[str, list[tuple[int, int, str]]]
-"""For each file's URI, the start, stop and key of each chunk's data."""
+_Places = dict[str, list[tuple[int, str]]]
+"""For each file's URI, the start and the key of each chunk's data."""
 
 
 def verify_foreign(
@@ -29,7 +29,9 @@ def verify_foreign(
     """`named` is the file that the URI names, if it names one."""
     from xla_dcp.format.stock_reader import StockCheckpoint  # Imports torch.
 
-    sizes = {file: file.store.size(file.name) for file in checkpoint.files}
+    sizes: dict[File, int | None] = {}
+    threads = max((file.store.tuning.threads for file in checkpoint.files), default=1)
+    run_each(lambda file: file.store.size(file.name), checkpoint.files, threads, sizes.__setitem__)
     places = _locate_all(checkpoint, sizes, findings)
     archives: dict[Archive, str | None] = {}
     if not isinstance(checkpoint, StockCheckpoint):
@@ -66,26 +68,39 @@ def verify_unopened(uri: str, file: File | None, options: ReadOptions) -> Findin
 
 
 def _locate_all(checkpoint: Checkpoint, sizes: dict[File, int | None], found: Findings) -> _Places:
+    entries = [
+        entry
+        for entry in checkpoint.entries.values()
+        if entry.kind != "meta" and entry.nbytes and entry.key not in checkpoint.decoded
+    ]
     places: _Places = {}
-    for entry in checkpoint.entries.values():
-        if entry.kind == "meta" or not entry.nbytes or entry.key in checkpoint.decoded:
-            continue
-        try:
-            for file, start, stop in _extents(checkpoint, entry):
-                places.setdefault(_where(file), []).append((start, stop, entry.key))
-                if stop > (sizes[file] or 0):
-                    fault = size_fault(_where(file), sizes[file], max(file.size, stop))
-                    found.add(fault, [entry.key])
-        except CorruptCheckpointError as error:
-            found.add(str(error).partition("; it holds")[0], [entry.key])
+    for entry, chunks in _located(checkpoint, entries, found):
+        for file, start, stop in _extents(checkpoint, chunks):
+            places.setdefault(_where(file), []).append((start, entry.key))
+            if stop > (sizes[file] or 0):
+                found.add(size_fault(_where(file), sizes[file], max(file.size, stop)), [entry.key])
     for file, size in sizes.items():
         if fault := size_fault(_where(file), size, file.size):
             found.add(fault)
     return places
 
 
-def _extents(checkpoint: Checkpoint, entry: Entry) -> Iterator[tuple[File, int, int]]:
-    (chunks,) = checkpoint.locate([(entry, (Box.whole(entry.shape),))])
+def _located(
+    checkpoint: Checkpoint, entries: list[Entry], findings: Findings
+) -> list[tuple[Entry, Chunks]]:
+    """Together the requests overlap, but the first fault ends them all, so a fault halves them."""
+    try:
+        located = checkpoint.locate([(entry, (Box.whole(entry.shape),)) for entry in entries])
+        return list(zip(entries, located, strict=True))
+    except CorruptCheckpointError as error:
+        if middle := len(entries) // 2:
+            halves = entries[:middle], entries[middle:]
+            return [pair for half in halves for pair in _located(checkpoint, half, findings)]
+        findings.add(str(error).partition("; it holds")[0], [entry.key for entry in entries])
+        return []
+
+
+def _extents(checkpoint: Checkpoint, chunks: Chunks) -> Iterator[tuple[File, int, int]]:
     grid, itemsize = chunks.grid, ITEMSIZES[chunks.dtype]
     lengths = grid.data_bytes(itemsize)
     if grid.strides is not None:
@@ -133,10 +148,10 @@ def _check_archives(
         findings.not_checked.append(f"{sum(unchecked):,} bytes that were saved with no checksum")
 
 
-def _keys_in_damaged(members: list[Checked], places: list[tuple[int, int, str]]) -> list[str]:
+def _keys_in_damaged(members: list[Checked], places: list[tuple[int, str]]) -> list[str]:
     ordered = sorted(members, key=lambda member: member.start)
     starts = [member.start for member in ordered]
-    return [key for at, _, key in places if ordered[bisect_right(starts, at) - 1].is_sound is False]
+    return [key for at, key in places if ordered[bisect_right(starts, at) - 1].is_sound is False]
 
 
 def _where(file: File) -> str:
