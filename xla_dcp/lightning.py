@@ -67,8 +67,9 @@ class CheckpointIO(XLACheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Uri, storage_options: Any = None
     ) -> None:
-        if _is_working_file(path) or _is_called_from(_RESUME_FROM_FILES):
-            stock = XLACheckpointIO if "torch_xla" in sys.modules else TorchCheckpointIO
+        if (is_working := _is_working_file(path)) or _is_called_from(_RESUME_FROM_FILES):
+            may_be_lazy = is_working and "torch_xla" in sys.modules
+            stock = XLACheckpointIO if may_be_lazy else TorchCheckpointIO
             stock.save_checkpoint(self, checkpoint, os.fspath(path), storage_options)
             return
         options = {**(self._storage_options or {}), **(storage_options or {})}

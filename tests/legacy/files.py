@@ -24,10 +24,10 @@ class Named:
 
 class Call:
     def __init__(self, function, arguments, state=None, items=None):
-        self._parts = (function, arguments, state, None, items and iter(items))
+        self.function, self.arguments, self._state, self._items = function, arguments, state, items
 
     def __reduce__(self):
-        return self._parts
+        return self.function, self.arguments, self._state, None, self._items and iter(self._items)
 
 
 class Persistent:

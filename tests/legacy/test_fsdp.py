@@ -185,3 +185,14 @@ def test_optimizer_shards_are_kept_apart_and_never_restored_as_the_whole(folder)
     model = fsdp_files.model()
     with pytest.raises(StateMismatchError, match="optimizer"):
         xla_dcp.restore({"model": model, "optimizer": torch.optim.Adam(model.parameters())}, folder)
+
+
+def test_a_second_set_with_only_optimizer_shards_is_not_a_checkpoint(folder):
+    for rank in range(3):
+        state = torch.load(folder / name(rank), weights_only=True)
+        del state["model"]
+        state["optimizer"] = {"state": {0: {"exp_avg": torch.zeros(4)}}}
+        torch.save(state, folder / f"rank{rank}-of-3-optimizer.pt")
+    assert_whole(xla_dcp.load(folder)["model"])
+    with pytest.raises(CheckpointError, match="only the shards of rank 0 of 3"):
+        xla_dcp.load(folder / "rank0-of-3-optimizer.pt")

@@ -84,8 +84,8 @@ def parse_stock_metadata(stream: io.BytesIO, *, trusted: bool) -> StockMetadata:
     try:
         metadata = unpickle(stream, policy, trusted=trusted)
     except UntrustedError as error:
-        if stream.getvalue()[:1] != b"\x80" or not stream.read(1):
-            raise MalformedError("it is not a whole pickle") from error
+        if stream.getvalue()[:1] != b"\x80":
+            raise MalformedError("it is not a pickle") from error
         raise
     if stream.read(1):
         raise MalformedError("its index is cut short or altered")

@@ -229,16 +229,20 @@ class _LayoutPolicy(Policy):
         return super().find(name)
 
     def persistent(self, identifier: Any) -> Any:
-        return identifier[1]
+        _, dtype, _, _, count = identifier
+        return dtype, count * dtype.itemsize
 
     @staticmethod
-    def _layout(dtype: Any, offset: int, shape: Shape, strides: Shape, *rest: Any) -> _Layout:
+    def _layout(storage: Any, offset: int, shape: Shape, strides: Shape, *rest: Any) -> _Layout:
+        dtype, nbytes = storage
         name = dtype_name(next((item for item in rest if isinstance(item, torch.dtype)), dtype))
         numbers = (offset, *shape, *strides)
         if name not in ITEMSIZES or len(shape) != len(strides):
             raise MalformedError("its record describes no tensor that can be read")
         if not all(type(n) is int and 0 <= n <= limits.MAX_ELEMENTS for n in numbers):
             raise MalformedError("its record has an impossible layout")
+        if all(shape) and (offset + span(shape, strides)) * ITEMSIZES[name] > nbytes:
+            raise MalformedError("a tensor is larger than its data")
         if any(type(item) is dict and any(item.values()) for item in rest):
             raise MalformedError("it was saved as a lazily conjugated or negated view")
         return _Layout(name, offset, tuple(shape), tuple(strides))

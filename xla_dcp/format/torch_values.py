@@ -20,7 +20,7 @@ Rebuild = Callable[..., Any]
 
 
 def checked_names() -> dict[Name, Rebuild]:
-    names = {
+    names: dict[str, Rebuild] = {
         "_rebuild_tensor": _within_storage(_stock("_rebuild_tensor")),
         "_rebuild_tensor_v2": _within_storage(_stock("_rebuild_tensor_v2")),
         "_rebuild_tensor_v3": _within_storage(_stock("_rebuild_tensor_v3")),
@@ -33,7 +33,8 @@ def checked_names() -> dict[Name, Rebuild]:
         "_rebuild_device_tensor_from_cpu_tensor": device_tensor_on_cpu,
     }
     found = {("torch._utils", name): function for name, function in names.items()}
-    return found | {("torch._tensor", "_rebuild_from_type_v2"): with_attributes}
+    found["torch._tensor", "_rebuild_from_type_v2"] = with_attributes
+    return found
 
 
 def require_plausible(shape: Shape, itemsize: float, held: int) -> None:
@@ -122,8 +123,10 @@ def _sparse(layout: Any, data: Any) -> torch.Tensor:
     if layout is torch.sparse_coo:
         indices, values, size, *coalesced = data
         _require_dense([indices, values])
-        options = {"is_coalesced": next(iter(coalesced), None), "check_invariants": True}
-        return torch.sparse_coo_tensor(indices, values, checked_shape(size), **options)
+        is_coalesced = next(iter(coalesced), None)
+        return torch.sparse_coo_tensor(
+            indices, values, checked_shape(size), is_coalesced=is_coalesced, check_invariants=True
+        )
     compressed, plain, values, size = data
     _require_dense([compressed, plain, values])
     return torch.sparse_compressed_tensor(

@@ -92,6 +92,7 @@ class _Unpickler(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
     read: Callable[[int], bytes]
+    readline: Callable[[], bytes]
     pop_mark: Callable[[], list[Any]]
 
     def __init__(self, stream: Stream, policy: Policy, trusted: bool) -> None:
@@ -115,6 +116,13 @@ class _Unpickler(pickle._Unpickler):
 
     def persistent_load(self, pid: Any) -> Any:
         return self._policy.persistent(pid)
+
+    def _global(self) -> None:
+        # Half a name would otherwise be reported as one that needs trust.
+        lines = self.readline(), self.readline()
+        if not all(line.endswith(b"\n") for line in lines):
+            raise MalformedError("its pickle is cut short")
+        self.stack.append(self.find_class(*(line[:-1].decode() for line in lines)))
 
     def _require_named(self, function: Any) -> None:
         if id(function) not in self._named and not self._trusted:
@@ -216,6 +224,7 @@ class _Unpickler(pickle._Unpickler):
 
     dispatch.update(
         {
+            pickle.GLOBAL[0]: _global,
             pickle.REDUCE[0]: _reduce,
             pickle.NEWOBJ[0]: _new_object,
             pickle.NEWOBJ_EX[0]: lambda self: self._new_object(self.stack.pop()),

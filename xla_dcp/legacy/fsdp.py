@@ -37,6 +37,10 @@ def rank_and_size(root: Any) -> tuple[int, int] | None:
     return rank, size  # type: ignore[return-value]
 
 
+def model_keys(root: dict[Any, Any]) -> list[Any]:
+    return [key for key, value in root.items() if _is_sharded_model(value)]
+
+
 def consolidate(ranks: Sequence[Unpickled], ledger: Ledger) -> dict[Any, Any]:
     """The whole model, what all ranks agree on, and the rest of each rank's state apart."""
     try:
@@ -55,7 +59,7 @@ def _consolidate(ranks: Sequence[Unpickled], ledger: Ledger) -> dict[Any, Any]:
     for root in roots[1:]:
         if not _agree([{**root[METADATA_KEY], "rank": 0}, metadata], ledger):
             raise MalformedError("the ranks' files are from different models")
-    models = [key for key, value in roots[0].items() if _is_sharded_model(value)]
+    models = model_keys(roots[0])
     if len(models) != 1:
         raise CheckpointError(f"its shard metadata is for one model, but it has {len(models)}")
     state: dict[Any, Any] = {}

@@ -117,11 +117,11 @@ class LazyPolicy(ValuePolicy):
         if refused := _refused_among((maker, *parts)):
             return Refused(refused.reason)
         # The ledger would keep alive the text in which an array's data is pickled.
-        if all(type(part) is str for part in parts):
-            return make()
-        if not any(maker is plain for plain in _PLAIN):
+        is_text = all(type(part) is str for part in parts)
+        if not is_text and not any(maker is plain for plain in _PLAIN):
             self._ledger.fill(parts)
-        self._ledger.note(made := make(), parts)
+        if type(made := make()) is not bytes:
+            self._ledger.note(made, parts)
         return made
 
     def _storage(self, identifier: Any) -> Any:

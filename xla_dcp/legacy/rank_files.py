@@ -70,7 +70,9 @@ def _is_from_fsdp(file: File) -> bool:
     if is_torch_file(start := first_bytes(file)):
         # Nothing is run just to find out what a file is.
         with suppress(UntrustedError, CheckpointNotFoundError):
-            return _place(read_torch_file(file, start, Ledger(), trusted=False)) is not None
+            part = read_torch_file(file, start, Ledger(), trusted=False)
+            # Hugging Face's Trainer also puts shard metadata in a second set, the optimizer's.
+            return _place(part) is not None and bool(fsdp.model_keys(part.root))
         return False
     if "rank" in file.name and not start.strip(b"\0") and file.name.endswith((".pt", ".pth")):
         raise _not_a_rank(file)
