@@ -198,6 +198,21 @@ def test_strategies_that_resume_without_the_plugin_get_the_file_that_they_need(r
         assert torch.load(tmp_path / name, weights_only=True)["epoch"] == 1
 
 
+def _from_one_file(_, folder):
+    from xla_dcp.cli import main
+
+    with isolated():
+        weights = fit(folder, 1)
+        assert main(["convert", str(folder / "epoch=0.ckpt"), str(folder / "file.ckpt")]) == 0
+        model = model_class().load_from_checkpoint(folder / "file.ckpt")
+    return {key: value.tolist() for key, value in model.state_dict().items()}, weights
+
+
+def test_a_converted_checkpoint_serves_load_from_checkpoint(run, tmp_path):
+    loaded, weights = run(_from_one_file, tmp_path)
+    assert loaded == weights
+
+
 def _call(_, method, arguments, options=()):
     with isolated():
         result = getattr(plugin(**dict(options)), method)(*arguments)
