@@ -120,7 +120,8 @@ def test_a_bar_with_bytes_and_rate_shows_on_a_terminal_only(cli, saved):
     assert cli("verify", saved).err == ""
     ours, theirs = pty.openpty()
     env = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
-    command = [*COMMAND, "verify", saved, "--json"]
+    # A rate takes more than one read.
+    command = [*COMMAND, "verify", saved, "--json", "--memory-limit", "8MiB"]
     with subprocess.Popen(
         command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=theirs
     ) as child:

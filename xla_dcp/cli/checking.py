@@ -63,7 +63,7 @@ def _describe(findings: Findings) -> None:
         say(f"{findings.uri} is damaged")
 
 
-@click.command()
+@click.command(short_help="Show how two checkpoints differ.")
 @click.argument("a")
 @click.argument("b")
 @arguments.key_option

@@ -83,7 +83,7 @@ def _conversion(flags: dict[str, Any], target: Target) -> converting.Conversion:
     )
 
 
-@click.command("add-stock-metadata")
+@click.command("add-stock-metadata", short_help="Make a checkpoint readable by stock PyTorch.")
 @click.argument("uri")
 @arguments.trusted_option
 @arguments.storage_option

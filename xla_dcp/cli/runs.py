@@ -16,7 +16,7 @@ from xla_dcp.stores.base import Store
 from xla_dcp.stores.uris import open_store
 
 
-@click.command()
+@click.command(short_help="List a run's steps.")
 @click.argument("run")
 @arguments.storage_option
 @arguments.json_option
@@ -63,7 +63,7 @@ def _row(info: StepInfo) -> tuple[str, ...]:
     return str(info.step), saved, size_text(info.nbytes), state, metrics, info.problem
 
 
-@click.command()
+@click.command(short_help="Delete a run's old steps.")
 @click.argument("run")
 @click.option("--keep", type=click.IntRange(1), metavar="N", help="Keep the newest N steps.")
 @click.option("--keep-every", type=click.IntRange(1), metavar="N", help="Also keep multiples of N.")

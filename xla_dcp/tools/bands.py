@@ -70,6 +70,17 @@ def streaming(reading: Reading, entries: Sequence[Entry]) -> Iterator[Bands]:
         yield Bands(bands)
 
 
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """On slices this small, torch's threads spend far longer waiting than working."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def raw(band: torch.Tensor) -> memoryview:
     return band.view(torch.uint8).numpy().data
 

@@ -53,7 +53,7 @@ def _rewrite(
     source: Checkpoint, target: Target, how: Conversion, options: ReadOptions
 ) -> Converted:
     # These import torch, which a plain copy can do without.
-    from xla_dcp.tools.bands import start_reading
+    from xla_dcp.tools.bands import one_torch_thread, start_reading
     from xla_dcp.tools.export import Export
     from xla_dcp.tools.to_native import write_native
     from xla_dcp.tools.to_safetensors import write_safetensors
@@ -63,11 +63,12 @@ def _rewrite(
     export = Export(start_reading(source, options), choose(source, choice), how.dtype)
     export.reading.check_files(entry.key for entry in export.entries.values())
     left_out: list[str] = []
-    if target.format == "safetensors":
-        nbytes, left_out = write_safetensors(export, target, how.shard_bytes, how.overwrite)
-    elif target.format == "torch":
-        nbytes = write_torch(export, target.store, target.name, overwrite=how.overwrite)
-    else:
-        nbytes = write_native(export, target.store, overwrite=how.overwrite)
+    with one_torch_thread():
+        if target.format == "safetensors":
+            nbytes, left_out = write_safetensors(export, target, how.shard_bytes, how.overwrite)
+        elif target.format == "torch":
+            nbytes = write_torch(export, target.store, target.name, overwrite=how.overwrite)
+        else:
+            nbytes = write_native(export, target.store, overwrite=how.overwrite)
     export.warn_of_overflow()
     return Converted(len(export.entries) - len(left_out), nbytes, left_out)
