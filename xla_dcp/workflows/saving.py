@@ -68,7 +68,9 @@ class SaveJob(XLAWriter):
         self._began = time.perf_counter()
         self._pause: float | None = None
         super().__init__(uri, **options)
-        self._alone, self._notes = alone, notes or {}
+        self._notes = notes or {}
+        # Asked now, since a script may destroy its process group while its last save is running.
+        self._lacks_a_group = not alone and super()._may_have_peers()
         self._planner = XLASavePlanner()
 
     def run(self, state: Any, team: Team) -> Stats:
@@ -125,7 +127,7 @@ class SaveJob(XLAWriter):
         return [(sum(entry.stored_bytes for entry in header.entries), warnings)] * len(results)
 
     def _may_have_peers(self) -> bool:
-        return not self._alone and super()._may_have_peers()
+        return self._lacks_a_group
 
 
 def _raise(error: Exception) -> None:

@@ -165,16 +165,20 @@ def _forget_destroyed_groups() -> None:
 
 def _connect(group: dist.ProcessGroup, purpose: str, timeout: timedelta) -> Any:
     # `new_group` would need every process of the job, and would renumber the user's later groups.
-    store = dist.PrefixStore(f"xla_dcp/{purpose}", torch_private.group_store(group))
+    store = _under(f"xla_dcp/{purpose}", torch_private.group_store(group))
     rank, size = group.rank(), group.size()
     try:
         place = _invite(store, size, timeout) if rank == 0 else _accept(store, rank, timeout)
-        return dist.ProcessGroupGloo(dist.PrefixStore(place, store), rank, size, timeout)
+        return dist.ProcessGroupGloo(_under(place, store), rank, size, timeout)
     except RuntimeError as error:
         raise _no_answer(rank, size, timeout, error) from None
 
 
-def _invite(store: dist.Store, size: int, timeout: timedelta) -> str:
+def _under(prefix: str, store: Any) -> Any:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+
+
+def _invite(store: Any, size: int, timeout: timedelta) -> str:
     """Give the ranks a new place to meet in, and wait until all are there.
 
     torchrun keeps its store over a restart, so any key may be a dead process's. A living rank shows
@@ -195,7 +199,7 @@ def _invite(store: dist.Store, size: int, timeout: timedelta) -> str:
     return place
 
 
-def _accept(store: dist.Store, rank: int, timeout: timedelta) -> str:
+def _accept(store: Any, rank: int, timeout: timedelta) -> str:
     name = secrets.token_hex(8)
     store.set(f"caller/{rank}", name)
     store.wait([f"reply/{name}"], timeout)
