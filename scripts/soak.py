@@ -14,7 +14,6 @@ import os
 import random
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -29,6 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 import torch.distributed as dist
+from torch.distributed.run import main as torchrun
 
 import xla_dcp
 from tests.support import xla
@@ -259,12 +259,12 @@ def launch(arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={arguments.hosts}"]
+    command = [f"--nproc-per-node={arguments.hosts}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", __file__, *sys.argv[1:]]
-    env = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(xla.DEVICES), "TPU_SKIP_MDS_QUERY": "1"}
+    os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(xla.DEVICES), TPU_SKIP_MDS_QUERY="1")
+    os.environ.update(OMP_NUM_THREADS="1")
     with tempfile.TemporaryDirectory(dir=arguments.folder, prefix="soak-") as folder:
-        command += ["--agent", f"--folder={folder}"]
-        return subprocess.call(command, env={**os.environ, **env, "OMP_NUM_THREADS": "1"})
+        torchrun([*command, "--agent", f"--folder={folder}"])
 
 
 def main():
@@ -278,8 +278,8 @@ def main():
     parser.add_argument("--no-xla", dest="xla", action="store_false", help="train CPU tensors")
     parser.add_argument("--agent", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    return agent(arguments) if arguments.agent else launch(arguments)
+    (agent if arguments.agent else launch)(arguments)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -78,6 +78,21 @@ def test_a_pod_stores_the_state_at_the_call(workers, run, route, staging, keys):
     assert_same(xla_dcp.load(run), values(keys))
 
 
+def leave_the_group_during_the_save(rank, run):
+    state = sharded(xla.mesh((4, 2)))
+    with xla.Host(rank, 2):
+        with Hold(XLAWriter, "write_data"):
+            future = xla_dcp.async_save(state, run)
+            dist.barrier()
+            dist.destroy_process_group()
+        future.result()
+
+
+def test_a_save_outlives_the_process_group(workers, run):
+    workers.run(2, leave_the_group_during_the_save, run)
+    assert_same(xla_dcp.load(run), values())
+
+
 def train(run, staging):
     """The losses, the shardings, and how much was compiled in the last steps."""
     gc.collect()

@@ -8,6 +8,7 @@ rank has passed that count, so each saves at the call after it, however far ahea
 from __future__ import annotations
 
 import threading
+from contextlib import suppress
 from time import monotonic
 
 from xla_dcp.plugins import background
@@ -86,6 +87,9 @@ class Agreement:
     def _watch(self, team: Team) -> None:
         while self._failure is None and self._beat(team):
             self._stopping.wait(BEAT_SECONDS)
+        # A rank that hung up straight after the last beat could cut it short for another.
+        with suppress(TeamError):
+            team.maximum([0])
 
     def _beat(self, team: Team) -> bool:
         with self._lock:
