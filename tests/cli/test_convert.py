@@ -47,6 +47,19 @@ def test_any_format_to_any_other(convert, tmp_path, save, target):
     assert_same(xla_dcp.load(tmp_path / target[0]), TENSORS)
 
 
+OLD = [f"torch_xla-2.5.1/{name}" for name in ("spmd_dcp", "torch_save.pt", "xm_save.pt", "xser.pt")]
+
+
+@pytest.mark.parametrize("name", [*OLD, "fsdp/flattened", "fsdp/rows/final"])
+def test_files_that_torch_xla_wrote(cli, convert, tmp_path, name):
+    source = ROOT / "tests" / "legacy" / "samples" / name
+    assert cli("verify", source, "--json", expect=0).json["checked_bytes"]
+    for target in ("out", "out.pt", "out.safetensors"):
+        convert(source, [target], expect=0)
+        cli("diff", source, tmp_path / target, "--key", "model", expect=0)
+    assert_same(torch.load(tmp_path / "out.pt", weights_only=True), xla_dcp.load(source))
+
+
 @each_target
 def test_between_stores_with_options_for_each(cli, gcs, memory, target):
     xla_dcp.save(TENSORS, f"{gcs.uri}/source", storage_options=gcs.options)
