@@ -14,6 +14,7 @@ from xla_dcp.format.frames import torch_dtype
 from xla_dcp.format.header import ITEMSIZES, Entry
 from xla_dcp.tools.bands import SLICE_ELEMENTS, Bands
 from xla_dcp.tools.selection import Selection
+from xla_dcp.transfer.buffers import allocate_pages
 
 # Narrower floats are quantised weights, which mean nothing without their scales.
 _CAST = ("float16", "bfloat16", "float32", "float64")
@@ -25,6 +26,8 @@ class Export:
         self._dtype = dtype
         self._overflowed: dict[str, None] = {}
         self._meter = Meter(None, 0)
+        # One buffer for every cast, since malloc holds on to many freed ones.
+        self._room = torch.from_numpy(allocate_pages(SLICE_ELEMENTS * ITEMSIZES["float64"]))
 
     def dtype_of(self, entry: Entry) -> str:
         # An optimizer counts its steps in a float, and bfloat16 cannot count past 256.
@@ -40,6 +43,7 @@ class Export:
         self._meter = Meter(self.reading.options.progress, sum(e.nbytes for e in entries))
 
     def data_of(self, entry: Entry, bands: Bands) -> Iterator[torch.Tensor]:
+        """Flat runs of the tensor. Each is valid until another is asked for."""
         for band in bands.of(entry):
             if self.dtype_of(entry) == entry.dtype:
                 yield band
@@ -52,9 +56,9 @@ class Export:
             warn(f"values too large for {self._dtype} became infinite in {name_some(keys)}")
 
     def _cast(self, entry: Entry, saved: torch.Tensor) -> torch.Tensor:
-        cast = saved.to(torch_dtype(self.dtype_of(entry)))
-        # A sum is the cheapest way to learn that every element is finite.
-        suspect = not cast.sum(dtype=torch.float32).isfinite()
+        cast = self._room.view(torch_dtype(self.dtype_of(entry)))[: len(saved)].copy_(saved)
+        # The extremes show that every element is finite, and take no temporary.
+        suspect = not all(extreme.isfinite() for extreme in cast.aminmax())
         if suspect and (cast.isinf() & saved.isfinite()).any():
             self._overflowed[entry.key] = None
         return cast
