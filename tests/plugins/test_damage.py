@@ -20,7 +20,7 @@ def state(seed=0):
     return {
         "first": noise((40,), seed=seed),
         "note": f"run {seed}",
-        "large": noise((900, 900), seed=seed),
+        "large": noise((2500, 900), seed=seed),
     }
 
 

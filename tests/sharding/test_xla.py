@@ -77,16 +77,8 @@ def test_a_restore_never_downloads_the_target_and_reads_each_piece_once(tmp_path
     assert_holds(target["w"], noise((2048, 1024)))
 
 
-XLA_DTYPES = [
-    "float32",
-    "float64",
-    "float16",
-    "bfloat16",
-    "float8_e4m3fn",
-    "float8_e5m2",
-    "complex64",
-    "bool",
-]
+XLA_DTYPES = ["bool", "complex64", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+XLA_DTYPES += [f"float{bits}" for bits in (16, 32, 64)]
 XLA_DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 

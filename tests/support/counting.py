@@ -1,6 +1,7 @@
 """Counting what is read from local files."""
 
 from contextlib import contextmanager
+from itertools import pairwise
 from unittest import mock
 
 from xla_dcp.stores.local import LocalStore
@@ -26,5 +27,5 @@ def total(reads):
 
 def assert_no_byte_twice(reads):
     ordered = sorted(reads)
-    for (name, offset, length), (other, start, _) in zip(ordered, ordered[1:], strict=False):
+    for (name, offset, length), (other, start, _) in pairwise(ordered):
         assert name != other or offset + length <= start

@@ -21,11 +21,13 @@ def start():
 
     if os.environ.get("TESTS_USE_SPMD", "1") == "1":
         xr.use_spmd()
+    # Autograd counts the devices at its first pass, and sees none of XLA's unless that is on XLA.
+    torch.ones(1).to("xla").requires_grad_().sum().backward()
     return torch_xla
 
 
 def start_if_installed():
-    """Autograd fails on XLA if its first backward pass came before torch_xla was imported."""
+    """Call this before any backward pass."""
     if importlib.util.find_spec("torch_xla"):
         start()
 

@@ -39,7 +39,9 @@ class Adapters:
 
     def settle(self, tensors: Iterable[torch.Tensor]) -> None:
         """Finish pending XLA work. Every rank must call this before it adapts the tensors."""
-        if "torch_xla" in sys.modules and (lazy := [t for t in map(_core, tensors) if _is_xla(t)]):
+        if sys.modules.get("torch_xla") and (
+            lazy := [t for t in map(_core, tensors) if _is_xla(t)]
+        ):
             xla_runtime().flush(lazy)
 
     def source(self, tensor: torch.Tensor) -> Source:
@@ -170,7 +172,7 @@ def xla_runtime() -> ModuleType:
 
 def running_xla() -> ModuleType | None:
     """The XLA runtime, if the program has started it."""
-    return xla_runtime() if "torch_xla" in sys.modules and xla_runtime().is_started() else None
+    return xla_runtime() if sys.modules.get("torch_xla") and xla_runtime().is_started() else None
 
 
 def _is_xla(tensor: torch.Tensor) -> bool:

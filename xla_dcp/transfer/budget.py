@@ -9,10 +9,17 @@ from xla_dcp.stores.base import Tuning
 DEFAULT_MEMORY_LIMIT = 512 << 20
 MIN_MEMORY_LIMIT = 8 << 20
 _MIB = 1 << 20
+_CLIENT_BYTES = 640 << 10  # Measured for gcsfs and s3fs, for each request however short.
 
 
 def _clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
+
+
+def _pool_bytes(room: int, buffer_bytes: int, copies: float) -> int:
+    """The part of `room` that is left for buffers once the store's client has taken its own."""
+    client = max(copies * buffer_bytes, _CLIENT_BYTES) if copies else 0
+    return int(room * buffer_bytes / (buffer_bytes + client))
 
 
 @dataclass(frozen=True)
@@ -31,12 +38,12 @@ class WriteBudget:
         limit, threads = max(limit, MIN_MEMORY_LIMIT), threads or tuning.threads
         buffer_bytes = _clamp(limit // 32, _MIB, 256 * _MIB)
         # The last quarter is for data on its way off the device, and for the plan.
-        pool_bytes = int(limit * 3 // 4 / (1 + tuning.write_copies))
+        pool_bytes = _pool_bytes(limit * 3 // 4, buffer_bytes, tuning.write_copies)
         return cls(
             threads=threads,
             buffer_bytes=buffer_bytes,
             # One object is one stream, so a small state is spread over all of them too.
-            file_bytes=_clamp(total // threads, _MIB, buffer_bytes),
+            file_bytes=min(max(total // threads, 4 * _MIB), buffer_bytes),
             chunk_bytes=min(4 * _MIB, buffer_bytes // 2),
             fetch_bytes=min(limit // 16, 8 * _MIB),
             pool_bytes=min(pool_bytes, (threads + 1) * buffer_bytes),
@@ -51,14 +58,15 @@ class ReadBudget:
     pool_bytes: int
     batch_bytes: int
     """Small tensors are read together, up to this much."""
+    staging_bytes: int
     ahead_bytes: int
-    """Reads run this far ahead of the uploads to the device."""
+    """Reads run this far, or one batch, ahead of the uploads to the device."""
 
     @classmethod
     def divide(cls, limit: int, threads: int | None, tuning: Tuning) -> ReadBudget:
         limit, threads = max(limit, MIN_MEMORY_LIMIT), threads or tuning.threads
-        pool_bytes = int(limit * 3 // 8 / (1 + tuning.read_copies))
-        request_bytes = _clamp(pool_bytes // threads, _MIB, tuning.request_bytes)
+        request_bytes = _clamp(limit // 3 // threads, _MIB, tuning.request_bytes)
+        pool_bytes = _pool_bytes(limit * 3 // 8, request_bytes, tuning.read_copies)
         batch_bytes = min(limit // 16, max(16 * _MIB, threads * _MIB))
         return cls(
             threads=threads,
@@ -66,5 +74,6 @@ class ReadBudget:
             gap_bytes=tuning.gap_bytes,
             pool_bytes=pool_bytes,
             batch_bytes=batch_bytes,
-            ahead_bytes=min(limit * 3 // 8, 2 * batch_bytes + threads * request_bytes),
+            staging_bytes=limit * 3 // 8,
+            ahead_bytes=batch_bytes + threads * request_bytes,
         )

@@ -61,7 +61,7 @@ class Pipeline:
     def __init__(self, files: Sequence[File], budget: ReadBudget, allocate: Allocate) -> None:
         self._files, self._budget = files, budget
         self._buffers = BufferPool(budget.pool_bytes, allocate)
-        self._staging = BufferPool(budget.ahead_bytes)
+        self._staging = BufferPool(budget.staging_bytes)
         self._workers = ThreadPoolExecutor(budget.threads, "xla_dcp-read")
 
     def close(self) -> None:
@@ -88,8 +88,12 @@ class Pipeline:
             self._retire(running.popleft(), advance)
 
     def _is_due(self, running: deque[_Batch]) -> bool:
-        later = sum(len(futures) for _, _, futures in running) - len(running[0][2])
-        return later >= 4 * self._budget.threads or all(f.done() for f in running[0][2])
+        """Whether to finish the oldest batch now. Running further ahead only costs page faults."""
+        oldest, *later = running
+        ahead = sum(len(staging) for _, staging, _ in later if staging is not None)
+        requests = sum(len(futures) for _, _, futures in later)
+        is_far = ahead >= self._budget.ahead_bytes or requests >= 4 * self._budget.threads
+        return is_far or all(future.done() for future in oldest[2])
 
     def _batches(self, jobs: Iterable[Job]) -> Iterator[list[Job]]:
         batch: list[Job] = []

@@ -1,0 +1,74 @@
+"""Virtual environments under .venvs/, made on first use. Needs only the standard library."""
+
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TORCH = {
+    "xla": ["torch==2.9.0", "torch_xla==2.9.0"],
+    "plain": ["torch==2.13.0"],
+    "xla-2.8": ["torch==2.8.0", "torch_xla==2.8.*"],
+    "newest": ["torch"],
+}
+# Without these, gcsfs, s3fs and torch_xla look for a cloud metadata server.
+STAY_LOCAL = {
+    "GCSFS_NO_TELEMETRY": "1",
+    "NO_GCE_CHECK": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "TPU_SKIP_MDS_QUERY": "1",
+}
+
+
+def best_environment():
+    """The one with torch_xla where it has a wheel, and otherwise the one without."""
+    if sys.version_info < (3, 10):  # noqa: UP036
+        raise SystemExit("xla_dcp needs Python 3.10 or newer")
+    if (sys.platform, platform.machine()) == ("linux", "x86_64") and sys.version_info < (3, 14):
+        return "xla"
+    print("torch_xla has no wheel for this platform and Python, so the DTensor route runs instead.")
+    return "plain"
+
+
+def prepare(name, extras="", torch=None, more=()):
+    """The Python of the environment `name`, with this checkout installed in it."""
+    folder, torch = ROOT / ".venvs" / name, TORCH[name] if torch is None else torch
+    python = str(folder / ("Scripts" if os.name == "nt" else "bin") / "python")
+    wanted = [*torch, *more, *(["-e", f".[{extras}]" if extras else "."] if torch else [])]
+    digest = hashlib.sha256(repr(wanted).encode() + (ROOT / "pyproject.toml").read_bytes())
+    stamp = folder / f"installed-{digest.hexdigest()[:12]}"
+    if not stamp.exists():
+        print(
+            f"Setting up .venvs/{name}; the first time, this downloads some gigabytes.", flush=True
+        )
+        if not (folder / "pyvenv.cfg").exists():
+            venv.create(folder, with_pip=True)
+        _install(python, wanted, torch)
+        stamp.touch()
+    return python
+
+
+def _install(python, wanted, torch):
+    pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    # pip's own settings may point to a small CPU build of torch, which uv would not see.
+    first = torch if torch == TORCH["plain"] else []
+    subprocess.run([*pip, "uv", *first], check=True)
+    uv = [python, "-m", "uv", "pip", "install", "--quiet", "--python", python]
+    if subprocess.run([*uv, *wanted], cwd=ROOT).returncode:
+        subprocess.run([*pip, *wanted], cwd=ROOT, check=True)
+
+
+def variables(**more):
+    """The environment of a child that may run torch_xla on eight CPU devices."""
+    result = {**os.environ, **STAY_LOCAL, "PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8", **more}
+    result.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # torch_xla links against libpython, which is often not on the loader's path.
+    folder = sysconfig.get_config_var("LIBDIR")
+    if sys.platform == "linux" and folder and not folder.startswith("/usr/lib"):
+        result["LD_LIBRARY_PATH"] = ":".join(filter(None, [result.get("LD_LIBRARY_PATH"), folder]))
+    return result

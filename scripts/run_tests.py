@@ -1,0 +1,40 @@
+"""Set up an environment and run the tests in it. Other arguments go to pytest."""
+
+import argparse
+import subprocess
+import sys
+
+from environments import ROOT, TORCH, best_environment, prepare, variables
+
+_VERSIONS = "import sys, torch; print('Python', sys.version.split()[0], 'torch', torch.__version__)"
+
+
+def run(name, arguments):
+    python = prepare(name, "test,lint")
+    # Where torch_xla is installed, a test that skips for lack of it is a failure.
+    environment = variables(XLA_DCP_REQUIRE_XLA=str(int(name.startswith("xla"))))
+    subprocess.run([python, "-c", _VERSIONS], check=True)
+    command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment).returncode
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--env",
+        choices=[*TORCH, "matrix"],
+        help="xla: torch 2.9 with torch_xla; plain: torch 2.13; matrix: the other two",
+    )
+    parser.add_argument("--prepare-only", action="store_true", help="print the Python and stop")
+    options, arguments = parser.parse_known_args()
+    names = (
+        ["xla-2.8", "newest"] if options.env == "matrix" else [options.env or best_environment()]
+    )
+    if options.prepare_only:
+        print(*(prepare(name, "test,lint") for name in names), sep="\n")
+        return 0
+    return max([run(name, arguments) for name in names])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
