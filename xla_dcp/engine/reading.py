@@ -23,6 +23,7 @@ from xla_dcp.geometry.cutting import cut_into_bands
 from xla_dcp.stores.base import Store, Tuning
 from xla_dcp.tensors.base import Target
 from xla_dcp.tensors.blocks import Array, Block
+from xla_dcp.tensors.cores import leaving_cores
 from xla_dcp.tensors.cuda import allocate_pinned
 from xla_dcp.tensors.pieces import PiecesTarget
 from xla_dcp.tensors.plain import OnDevice
@@ -94,7 +95,9 @@ class Reading:
                 self._located[entry.key, boxes] = self._with_parts(chunks, boxes)
 
     def read(self, requests: Sequence[Request], *, metered: bool = True) -> None:
-        with self.pipeline(any(request.target.pinned for request in requests)) as pipeline:
+        pinned = any(request.target.pinned for request in requests)
+        uploads = any(request.target.staging_bytes for request in requests)
+        with self.pipeline(pinned) as pipeline, leaving_cores(self.budget.threads * uploads):
             self.run(pipeline, requests, metered=metered)
 
     @contextmanager

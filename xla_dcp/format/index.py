@@ -32,6 +32,7 @@ class NativeCheckpoint(Checkpoint):
         self.store, self.footer = store, footer
         self._tail, self._tail_start = memoryview(tail), file_size - len(tail)
         self._grids: dict[object, _CheckedGrid] = {}
+        self._chunks: dict[str, Chunks] = {}
         header = decode_header(self.section(footer.header))
         for name, _ in header.files:
             if not is_plain_name(name):
@@ -42,6 +43,11 @@ class NativeCheckpoint(Checkpoint):
         return [self.chunks(entry) for entry, _ in regions]
 
     def chunks(self, entry: Entry) -> Chunks:
+        if entry.key not in self._chunks:
+            self._chunks[entry.key] = self._read_chunks(entry)
+        return self._chunks[entry.key]
+
+    def _read_chunks(self, entry: Entry) -> Chunks:
         with blaming(self.store.where(METADATA)):
             grid, extents, checksums = self._grid_of(entry)
             rows = len(grid)

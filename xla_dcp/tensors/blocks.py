@@ -18,6 +18,7 @@ Array = NDArray[Any]
 BITS: dict[int, np.dtype[Any]] = {
     size: np.dtype(code) for size, code in ((1, "i1"), (2, "i2"), (4, "i4"), (8, "i8"), (16, "c16"))
 }
+_TORCH_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 class Block(Protocol):
@@ -71,6 +72,11 @@ class _Memory:
 def as_array(tensor: torch.Tensor) -> Array:
     """The memory of a CPU tensor that is not empty."""
     return np.asarray(_Memory(tensor))
+
+
+def own_array(tensor: torch.Tensor) -> Array:
+    """A quicker `as_array`, for a tensor that is not the user's."""
+    return tensor.view(_TORCH_BITS[tensor.dtype.itemsize]).numpy()
 
 
 def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:

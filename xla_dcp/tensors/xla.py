@@ -18,9 +18,9 @@ from xla_dcp.tensors.blocks import (
     Array,
     Block,
     HostBlock,
-    as_array,
     as_tensor,
     host_block,
+    own_array,
     staged_array,
 )
 from xla_dcp.tensors.plain import DeviceTensor, OnDevice
@@ -148,9 +148,9 @@ class TiledTensor(_ShardStaging, Local):
             if xla_runtime.sharding_text(bits) == self._text:
                 shards = xla_runtime.download_shards([bits])[0]
                 picked = [shards[n] for n in self.layout.device_of_box]
-        arrays = map(as_array, picked)
+        arrays = [own_array(shard) for shard in picked]
         if self.layout.is_padded:
-            arrays = (a[box.within(box)] for a, box in zip(arrays, self.boxes, strict=True))  # type: ignore[assignment]
+            arrays = [a[box.within(box)] for a, box in zip(arrays, self.boxes, strict=True)]
         return [HostBlock(array) for array in arrays]
 
     def on_device(self) -> Source:
