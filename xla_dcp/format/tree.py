@@ -68,7 +68,9 @@ def step_text(step: Step) -> str:
 
 
 def is_stock_path(path: object) -> bool:
-    return isinstance(path, tuple | list) and all(type(step) in (str, int) for step in path)
+    return isinstance(path, tuple | list) and all(
+        type(step) is str or (type(step) is int and abs(step) < 1 << 63) for step in path
+    )
 
 
 def nodes_from_paths(keys: Iterable[str], paths: object) -> list[Node]:
