@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import pickletools
 import struct
 import time
 import tracemalloc
@@ -88,3 +89,28 @@ def record_of(members, compression=zipfile.ZIP_STORED):
 
 def pickle_record(opcodes):
     return record_of({"data.pkl": pickle.PROTO + b"\x04" + opcodes + pickle.STOP})
+
+
+_META = (
+    b"ctorch._utils\n_rebuild_meta_tensor_no_storage\n(ctorch\nfloat32\nK\x02\x85K\x01\x85\x89tR"
+)
+STRANGERS = (
+    *(pickle.dumps(value, 2)[2:-1] for value in (None, -1, 2**70, 10**5000, float("nan"), True)),
+    *(b"]", b"}", b")", b"]\x85", b"X\0\0\0\0", b"X\3\0\0\0\xed\xa0\x80", b"C\1x"),
+    *(_META, b"ctorch\nqint8\n", b"cbuiltins\nlist\n", b"cno\nsuch\n)R"),
+    b"cbuiltins\nrange\n\x8a\x06\0\0\0\0\0\1\x85R",
+    b"cnumpy\nndarray\n)R",
+    b"cargparse\nNamespace\n)R",
+)
+
+
+def steps_of(data):
+    """A pickle's opcodes with their arguments, and without its frames."""
+    found = [(opcode.name, at) for opcode, _, at in pickletools.genops(data)]
+    ends = [at for _, at in found[1:]] + [len(data)]
+    return [data[at:end] for (name, at), end in zip(found, ends, strict=True) if name != "FRAME"]
+
+
+def with_stranger(steps, position, stranger):
+    """The pickle, with whatever is on top of its stack at that step replaced."""
+    return b"".join([*steps[:position], pickle.POP, stranger, *steps[position:]])

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.hostile.crafting import STRANGERS, steps_of, with_stranger
 from tests.hostile.readers import NAMES, make_readers
 
 PATCHES = st.binary(max_size=4) | st.sampled_from([b"\xff" * 8, bytes(8), b"9" * 20, b"-1", b"[]"])
@@ -36,3 +37,19 @@ def test_only_a_checkpoint_error_comes_out(readers, name):
 
     mutate()
     assert not all(outcomes)
+
+
+@pytest.mark.parametrize("name", ["record pickle", "stock metadata", "torch pickle", "fsdp"])
+def test_nor_does_any_other_when_an_object_of_a_wrong_type_is_put_in_a_pickle(readers, name):
+    reader, outcomes = readers[name], []
+
+    @settings(max_examples=100)
+    @given(st.sampled_from(reader.samples), st.integers(0, 1 << 16), st.sampled_from(STRANGERS))
+    def mutate(sample, position, stranger):
+        start = sample.index(b"\x80")
+        steps = steps_of(sample[start:])
+        changed = with_stranger(steps, position % len(steps), stranger)
+        outcomes.append(reader.survives(sample[:start] + changed))
+
+    mutate()
+    assert any(outcomes) and not all(outcomes)

@@ -3,8 +3,10 @@
 import argparse
 import collections
 import fractions
+import functools
 import io
 import pickle
+import random
 import struct
 import zipfile
 
@@ -70,6 +72,7 @@ def _doubled(opcodes, times):
     return pickle.EMPTY_TUPLE + opcodes * times
 
 
+_LAYOUT = b"ctorch.serialization\n_get_layout\n"
 _LONG_LIST = b"(" + b"N" * 20_000 + b"l\x94"
 _COLLIDING = b"".join(pickle.dumps(n * (2**61 - 1), 2)[2:-1] + b"N" for n in range(1, 600))
 
@@ -86,7 +89,11 @@ _COLLIDING = b"".join(pickle.dumps(n * (2**61 - 1), 2)[2:-1] + b"N" for n in ran
         "vast memo": (b"Nr\xff\xff\xff\x7fh\x01", "cannot be loaded"),
         "instance opcode": (b"(ibuiltins\nlist\n", "never writes"),
         "extension opcode": (b"\x82\x01", "never writes"),
-        "call without a tuple": (b"cbuiltins\nlist\nK\x01R", "without a tuple"),
+        "call without a tuple": (b"cbuiltins\nlist\nK\x01R", "no tuple"),
+        "vast number in an error": (
+            _LAYOUT + pickle.dumps(10**5000, 2)[2:-1] + b"\x85R",
+            "KeyError",
+        ),
         "call of a value": (b"cbuiltins\nlist\n)R)R", "calls an object"),
         "changing a class": (b"cargparse\nNamespace\n}b", "change a class"),
         "deep tuple": (_doubled(b"\x85", 200), "nested past the limit"),
@@ -117,6 +124,7 @@ def _typed(function, arguments, state=None):
 
 _PLAIN = strided(ONES).__reduce__()[:2]
 _EXPANDED = strided(ONES, shape=(1 << 22,), strides=(0,))
+_DOUBLING = functools.reduce(lambda half, _: [half, half], range(60), [])
 _NESTED = [torch.tensor(part) for part in ([[9]], [[1]], [0])]
 _QUANTIZED = (storage_of(ONES), 0, (VAST,), (1,), (torch.per_tensor_affine, 1.0, 0), False, {})
 
@@ -128,7 +136,7 @@ _QUANTIZED = (storage_of(ONES), 0, (VAST,), (1,), (torch.per_tensor_affine, 1.0,
         "pairs of a tensor": (ORDERED([_EXPANDED]), "unusual arguments"),
         "default dict of it": (Call(collections.defaultdict, (None, _EXPANDED)), "unusual"),
         "vast fraction": (Call(fractions.Fraction, ("1e999999999",)), "unusual arguments"),
-        "another codec": (Named("_codecs", "encode")("a", "idna"), "names the codec"),
+        "another codec": (Named("_codecs", "encode")("a", "idna"), "names a codec"),
         "tensor of a size": (Call(torch.Tensor, (VAST,)), "calls Tensor directly"),
         "storage of a size": (Call(torch.UntypedStorage, (VAST,)), "directly"),
         "call inside a call": (_typed(BYTEARRAY, (VAST,)), "in a way that torch does not"),
@@ -148,6 +156,13 @@ _QUANTIZED = (storage_of(ONES), 0, (VAST,), (1,), (torch.per_tensor_affine, 1.0,
         "nested past its data": (rebuild("_rebuild_nested_tensor")(ONES, *_NESTED), "larger than"),
         "quantized past it": (rebuild("_rebuild_qtensor")(*_QUANTIZED), "larger than its data"),
         "array past its data": (_array((VAST,), "f4", b"1234"), "does not match its shape"),
+        "array shaped by a range": (
+            Call(*_array((), "f4", b"").__reduce__()[:2], (1, range(VAST))),
+            "no shape",
+        ),
+        "state that is a range": (Call(random.Random, (), (2, range(VAST), None)), "plain data"),
+        "state that is a tensor": (Call(random.Random, (), (2, _EXPANDED, None)), "plain data"),
+        "state that doubles": (Call(random.Random, (), _DOUBLING), "far too much"),
         "array of pointers": (_array((1,), "O", b"12345678"), "does not match its shape"),
     }
 )
@@ -161,3 +176,8 @@ def test_a_tensor_cannot_be_given_methods():
     case = _typed(*_PLAIN, {"requires_grad_": BYTEARRAY})
     with refused("replaces the method", CheckpointError):
         decode(save_as(case, io.BytesIO()).getvalue())
+
+
+def test_a_long_range_is_still_a_value(read):
+    value = {"range": range(VAST), "holder": argparse.Namespace(ranges={range(VAST)})}
+    assert read(encode_value(value)) == value

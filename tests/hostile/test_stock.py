@@ -83,6 +83,10 @@ def test_metadata_that_is_written_again_unchanged_loads(folder):
 @cases(
     {
         "no keys": (top(state_dict_metadata=None), "does not hold DCP's metadata"),
+        "a tensor for the keys": (
+            top(state_dict_metadata=torch.empty(2, device="meta")),
+            "DCP's metadata",
+        ),
         "no places": (top(storage_data=None), "does not hold DCP's metadata"),
         "key not text": (lambda m: m.state_dict_metadata.update({1: None}), "not text"),
         "no dtype": (properties(dtype="float32"), "no dtype"),
@@ -174,3 +178,8 @@ def test_a_wrong_record(folder, change, message):
     edited(folder, place(relative_path="other", offset=0, length=len(record)))
     with refused(message):
         xla_dcp.load(folder)
+
+
+def test_a_path_with_a_vast_position_is_ignored(folder):
+    edited(folder, lambda metadata: metadata.planner_data.update(w=(10**5000,)))
+    assert_same(xla_dcp.load(folder)["w"], STATE["w"])

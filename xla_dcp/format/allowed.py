@@ -61,6 +61,15 @@ _ARGUMENT_TYPES: dict[Any, tuple[type, ...]] = {
     **dict.fromkeys((float, complex, bool), (int, float)),
     range: (int,),
 }
+# Python's and numpy's code would go through every item of what it takes for a short sequence.
+_PLAIN_MAKERS = frozenset(
+    id(maker) for maker in (*_CLASSES, *numpy_values.NAMES.values()) if maker not in _ARGUMENT_TYPES
+)
+_PLAIN_STATE = (
+    *(random.Random, io.BytesIO, uuid.UUID, np.dtype, np.generic),
+    *(np.random.BitGenerator, np.random.Generator, np.random.RandomState, np.random.SeedSequence),
+)
+_MAX_PLAIN_ITEMS = 1 << 17
 _RATIO = re.compile(r"-?[0-9]+(/[0-9]+)?")  # How Python 3.10 pickles a Fraction.
 _MAX_FRACTION_BITS = 1 << 16
 
@@ -82,6 +91,14 @@ class ValuePolicy(Policy):
 
     def persistent(self, identifier: Any) -> Any:
         return self._persistent(identifier)
+
+    def inspect(self, receiver: Any, parts: Any) -> int:
+        is_called = isinstance(receiver, type | types.FunctionType)
+        if self._trusted or not (
+            id(receiver) in _PLAIN_MAKERS if is_called else isinstance(receiver, _PLAIN_STATE)
+        ):
+            return 0
+        return _require_plain(parts)
 
     def call(self, function: Any, arguments: tuple[Any, ...]) -> Any:
         self._check(function, arguments)
@@ -120,6 +137,21 @@ class ValuePolicy(Policy):
             raise MalformedError(f"it calls {function.__name__} with unusual arguments")
 
 
+def _require_plain(parts: Any) -> int:
+    """Refuse what can have far more items than it has bytes."""
+    pending, count = [parts], 0
+    while pending:
+        item, count = pending.pop(), count + 1
+        is_hollow = isinstance(item, np.ndarray) and item.ndim and max(item.shape) > item.nbytes
+        if is_hollow or isinstance(item, range | torch.Tensor):
+            raise MalformedError(f"it gives a {type(item).__name__} in place of plain data")
+        if isinstance(item, _COLLECTIONS):
+            pending += (*item, *item.values()) if isinstance(item, dict) else item
+        if count + len(pending) > _MAX_PLAIN_ITEMS:
+            raise MalformedError("it gives far too much in place of plain data")
+    return count
+
+
 def _are_usual(cls: type, arguments: tuple[Any, ...], expected: tuple[type, ...]) -> bool:
     if cls is collections.defaultdict:
         return len(arguments) <= 1
@@ -156,5 +188,5 @@ def _names() -> dict[Name, Any]:
 
 def _latin1_bytes(text: str, encoding: str = "latin1") -> bytes:
     if encoding not in ("latin1", "latin-1"):
-        raise UntrustedError(f"it names the codec {encoding!r}")
+        raise UntrustedError("it names a codec other than Latin-1")
     return text.encode("latin1")

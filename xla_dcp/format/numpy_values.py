@@ -11,6 +11,8 @@ import numpy as np
 from xla_dcp.format.header import MalformedError
 from xla_dcp.format.unpickling import Name
 
+_MAX_DIMENSIONS = 64  # numpy's own limit.
+
 
 def make_dtype(code: Any, align: Any = False, _copy: Any = True) -> np.dtype[Any]:
     if not isinstance(code, str):
@@ -43,16 +45,20 @@ def _empty_array(*_: Any) -> np.ndarray[Any, Any]:
 
 
 def build_array(array: np.ndarray[Any, Any], state: Any) -> None:
+    if type(state) is not tuple or type(state[1]) is not tuple:
+        raise MalformedError("a numpy array has no shape")
     _, shape, dtype, fortran, data = state
+    if len(shape) > _MAX_DIMENSIONS or not all(type(n) is int and 0 <= n < 1 << 63 for n in shape):
+        raise MalformedError("a numpy array has an impossible shape")
     dtype = _private_copy(dtype)
-    count = math.prod(int(n) for n in shape)
+    count = math.prod(shape)
     if dtype.hasobject:
         fits = dtype.kind == "O" and type(data) is list and len(data) == count
     else:
         fits = type(data) is bytes and len(data) == count * dtype.itemsize
     if not fits or array.size or array.base is not None:
         raise MalformedError("a numpy array's data does not match its shape")
-    array.__setstate__((1, tuple(shape), dtype, bool(fortran), data))  # type: ignore[arg-type]
+    array.__setstate__((1, shape, dtype, bool(fortran), data))  # type: ignore[arg-type]
 
 
 def _scalar(dtype: Any, data: Any) -> Any:

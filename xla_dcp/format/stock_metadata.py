@@ -14,7 +14,7 @@ from xla_dcp.format import limits
 from xla_dcp.format.allowed import ValuePolicy
 from xla_dcp.format.frames import dtype_name
 from xla_dcp.format.header import MalformedError
-from xla_dcp.format.unpickling import Name, Policy, UntrustedError, unpickle
+from xla_dcp.format.unpickling import Name, Policy, UntrustedError, summary, unpickle
 from xla_dcp.geometry.boxes import Box, Shape
 
 
@@ -98,8 +98,10 @@ def parse_stock_metadata(stream: io.BytesIO, *, trusted: bool) -> StockMetadata:
             getattr(metadata, "planner_data", None),
             [_text(module) for module in _items(modules)],
         )
-    except (AttributeError, TypeError) as error:
-        raise MalformedError(f"it does not hold DCP's metadata ({error})") from None
+    except MalformedError:
+        raise
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise MalformedError(f"it does not hold DCP's metadata ({summary(error)})") from None
 
 
 def _require_no_repeats(items: Iterable[Any], pickle_bytes: int) -> None:

@@ -12,7 +12,7 @@ import torch
 from xla_dcp import torch_private
 from xla_dcp.format import limits
 from xla_dcp.format.header import MalformedError
-from xla_dcp.format.unpickling import Name, UntrustedError, require_no_methods
+from xla_dcp.format.unpickling import Name, UntrustedError, require_no_methods, require_tuple
 from xla_dcp.geometry.boxes import Shape
 from xla_dcp.geometry.cutting import span
 
@@ -110,7 +110,7 @@ def _itemsize(dtype: torch.dtype) -> float:
 
 
 def _quantized(storage: Any, offset: int, size: Any, strides: Any, scheme: Any, *rest: Any) -> Any:
-    if len(scheme) == 4:
+    if len(require_tuple(scheme)) == 4:
         _, *per_channel, axis = scheme
         if not 0 <= axis < len(size) or any(len(part) != size[axis] for part in per_channel):
             raise MalformedError("a quantized tensor's scales do not match its shape")
@@ -121,13 +121,13 @@ def _quantized(storage: Any, offset: int, size: Any, strides: Any, scheme: Any, 
 def _sparse(layout: Any, data: Any) -> torch.Tensor:
     # torch leaves the indices unchecked, and a wrong one corrupts memory when the tensor is used.
     if layout is torch.sparse_coo:
-        indices, values, size, *coalesced = data
+        indices, values, size, *coalesced = require_tuple(data)
         _require_dense([indices, values])
         is_coalesced = next(iter(coalesced), None)
         return torch.sparse_coo_tensor(
             indices, values, checked_shape(size), is_coalesced=is_coalesced, check_invariants=True
         )
-    compressed, plain, values, size = data
+    compressed, plain, values, size = require_tuple(data)
     _require_dense([compressed, plain, values])
     return torch.sparse_compressed_tensor(
         compressed, plain, values, checked_shape(size), layout=layout, check_invariants=True

@@ -46,6 +46,10 @@ class Policy:
             raise UntrustedError(f"it names {'.'.join(name)!r}, which is not on the allow-list")
         return self.names[name]
 
+    def inspect(self, receiver: Any, parts: Any) -> int:
+        """Check what a class, a function or an instance is to be given. Returns the items seen."""
+        return 0
+
     def call(self, function: Any, arguments: tuple[Any, ...]) -> Any:
         return function(*arguments)
 
@@ -73,10 +77,16 @@ def unpickle(data: bytes | Stream, policy: Policy, *, trusted: bool = False) -> 
         raise
     except Exception as error:
         # A pickle is a program: a damaged one fails in any way that its steps can.
-        reason = f"{type(error).__name__}: {str(error)[:200]}"
+        reason = summary(error)
         if trusted and isinstance(error, ImportError | AttributeError):
             raise CheckpointError(f"it needs code that is not installed ({reason})") from error
         raise MalformedError(f"its pickle cannot be loaded ({reason})") from None
+
+
+def summary(error: Exception) -> str:
+    """An error may hold an object from the pickle, which could be too large to print."""
+    text = next((part for part in error.args if isinstance(part, str)), "")
+    return f"{type(error).__name__}: {text[:200]}".removesuffix(": ")
 
 
 def require_no_methods(cls: type, state: Any) -> None:
@@ -115,7 +125,7 @@ class _Unpickler(pickle._Unpickler):
         return found
 
     def persistent_load(self, pid: Any) -> Any:
-        return self._policy.persistent(pid)
+        return self._policy.persistent(require_tuple(pid))
 
     def _global(self) -> None:
         # Half a name would otherwise be reported as one that needs trust.
@@ -131,7 +141,7 @@ class _Unpickler(pickle._Unpickler):
     def _reduce(self) -> None:
         arguments, function = self.stack.pop(), self.stack[-1]
         self._require_named(function)
-        self._charge(_require_tuple(arguments))
+        self._charge(function, require_tuple(arguments))
         if isinstance(function, type) and issubclass(function, dict | set | frozenset):
             for items in arguments:
                 self._charge_keys(_keys_among(items, function))
@@ -140,7 +150,7 @@ class _Unpickler(pickle._Unpickler):
     def _new_object(self, keywords: dict[str, Any] | None = None) -> None:
         arguments, cls = self.stack.pop(), self.stack[-1]
         self._require_named(cls)
-        self._charge((*_require_tuple(arguments), keywords))
+        self._charge(cls, (*require_tuple(arguments), keywords))
         if cls is frozenset and arguments:
             self._charge_keys(_keys_among(arguments[0], cls))
         self.stack[-1] = self._policy.create(cls, arguments, keywords or {})
@@ -149,7 +159,7 @@ class _Unpickler(pickle._Unpickler):
         if id(self.stack[-2]) in self._named:
             raise UntrustedError("it tries to change a class or a function")
         instance, state = self.stack[-2:]
-        self._charge(state if isinstance(state, tuple) else (state,))
+        self._charge(instance, state if isinstance(state, tuple) else (state,))
         if self._policy.build(instance, state):
             self.stack.pop()
         else:
@@ -178,8 +188,9 @@ class _Unpickler(pickle._Unpickler):
         pairs = zip(items[::2], items[1::2], strict=True)
         self.stack.append(kind(pairs if kind is dict else items))
 
-    def _charge(self, arguments: Iterable[Any]) -> None:
-        self._spend(sum(1 + _length(argument) for argument in arguments))
+    def _charge(self, receiver: Any, parts: tuple[Any, ...]) -> None:
+        self._spend(sum(1 + _length(part) for part in parts))
+        self._spend(self._policy.inspect(receiver, parts))
 
     def _charge_keys(self, keys: Iterable[Any]) -> None:
         for key in keys:
@@ -265,7 +276,7 @@ def _keys_among(items: Any, container: type) -> Iterable[Any]:
     return (pair[0] for pair in items if isinstance(pair, list | tuple) and pair)
 
 
-def _require_tuple(arguments: Any) -> tuple[Any, ...]:
+def require_tuple(arguments: Any) -> tuple[Any, ...]:
     if not isinstance(arguments, tuple):
-        raise MalformedError("its pickle makes a call without a tuple of arguments")
+        raise MalformedError("its pickle has no tuple where it needs one")
     return arguments

@@ -13,7 +13,7 @@ from xla_dcp.errors import CheckpointError
 from xla_dcp.format.frames import dtype_name
 from xla_dcp.format.header import MalformedError
 from xla_dcp.format.torch_values import cast_tensor
-from xla_dcp.format.unpickling import UntrustedError
+from xla_dcp.format.unpickling import UntrustedError, summary
 from xla_dcp.geometry.boxes import Shape
 from xla_dcp.legacy.joining import join_rows, unflatten
 from xla_dcp.legacy.placeholders import Ledger, place_of
@@ -23,6 +23,7 @@ from xla_dcp.legacy.torch_file import Unpickled
 SHARD_MARK = "_fsdp_shard"
 METADATA_KEY, PER_RANK_KEY = "shard_metadata", "per_rank"
 _WRAPPERS = ("_fsdp_wrapped_module", "_fpw_module")
+_LISTS = (list, tuple)
 _COUNTERS = ("step", "global_step", "epoch", "iteration")
 
 
@@ -49,7 +50,7 @@ def consolidate(ranks: Sequence[Unpickled], ledger: Ledger) -> dict[Any, Any]:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise MalformedError(
-            f"its shard metadata does not describe its tensors ({type(error).__name__}: {error})"
+            f"its shard metadata does not describe its tensors ({summary(error)})"
         ) from None
 
 
@@ -122,7 +123,11 @@ def _parameters(name: str, shards: list[Any], metadata: Any) -> Iterator[tuple[s
         yield whole, unflatten(shards, 0, shape) if is_flat else join_rows(shards, shape)
         return
     at, owner = 0, whole.rpartition(".")[0]
-    for own, size, count in zip(*metadata["flatten_info"][whole], strict=True):
+    columns = metadata["flatten_info"][whole]
+    # xm.save turns tuples into lists.
+    if not (isinstance(columns, _LISTS) and all(isinstance(item, _LISTS) for item in columns)):
+        raise MalformedError(f"the parts of {whole!r} are not listed")
+    for own, size, count in zip(*columns, strict=True):
         if math.prod(size := _shape(size)) != count:
             raise MalformedError(f"the shape of {own!r} does not match its length")
         yield f"{owner}.{own}", unflatten(shards, at, size)

@@ -14,6 +14,7 @@ from xla_dcp.errors import CheckpointError
 from xla_dcp.format import limits
 from xla_dcp.format.chunks import File
 from xla_dcp.format.header import ITEMSIZES, MalformedError, Node, NodeKind, OddKey, Path, Step
+from xla_dcp.format.unpickling import summary
 from xla_dcp.format.values import SCALARS, encode_value
 from xla_dcp.legacy.checkpoint import Contents, Value
 from xla_dcp.legacy.foreign import explaining
@@ -106,7 +107,7 @@ class _Nesting:
         try:
             return OddKey(str(step), record)
         except Exception as error:  # This runs the key's own code.
-            raise MalformedError(f"a key has no name ({type(error).__name__})") from None
+            raise MalformedError(f"a key has no name ({summary(error)})") from None
 
     def _spend_on_text(self, step: Any) -> None:
         pending = [step]
@@ -136,8 +137,10 @@ class _Nesting:
         try:
             record = encode_value(value)
         except Exception as error:  # Pickling runs the object's own code.
-            raise MalformedError(f"a key or a container cannot be kept ({error})") from None
-        self._spend(len(record) // 2)
+            raise MalformedError(
+                f"a key or a container cannot be kept ({summary(error)})"
+            ) from None
+        self._spend(len(record) // 8)
         return record
 
     def _spend(self, count: int) -> None:
