@@ -28,9 +28,7 @@ def partition(_, shape):
 
 
 def train():
-    model = (
-        AutoModelForCausalLM.from_pretrained(NAME, attn_implementation="eager").to("xla").train()
-    )
+    model = AutoModelForCausalLM.from_pretrained(NAME, attn_implementation="eager").to("xla")
     model.tie_weights()  # Moving to XLA unties them.
     mesh = xs.Mesh(np.arange(8), (4, 2), ("x", "y"))
     for name, parameter in model.named_parameters():

@@ -27,6 +27,7 @@ from xla_dcp.stores.base import Store
 from xla_dcp.tensors.adapters import Adapters, running_xla
 from xla_dcp.tensors.base import Source, UnsupportedError, fetch_all
 from xla_dcp.tensors.blocks import BITS, Block
+from xla_dcp.tensors.cores import leaving_cores
 from xla_dcp.tensors.cuda import allocate_pinned
 from xla_dcp.transfer.budget import WriteBudget
 from xla_dcp.transfer.buffers import allocate_pages
@@ -93,7 +94,9 @@ def write_share(
     allocate = allocate_pinned if any(task.source.pinned for task in tasks) else allocate_pages
     name_file = partial(data_file_name, assignment.attempt, assignment.rank)
     meter = Meter(options.progress, total)
-    with FileWriter(store, name_file, budget, allocate, meter.advance) as out:
+    workers = budget.threads if any(task.source.fetch_bytes for task in tasks) else 0
+    out = FileWriter(store, name_file, budget, allocate, meter.advance)
+    with out, leaving_cores(workers):
         for entry, record in values.records:
             room = out.add(entry, Box.whole([len(record)]), b"", len(record), b"", BLOCK_BYTES)
             room.data[:] = record

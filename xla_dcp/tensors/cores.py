@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,13 +13,15 @@ import torch
 
 @contextmanager
 def leaving_cores(workers: int) -> Iterator[None]:
-    """An upload copies with OpenMP, whose threads spin while they wait for a core.
+    """Device transfers copy with OpenMP, whose threads spin while they wait for a core.
 
     On a host with few cores, that makes a restore several times slower.
     """
-    before = torch.get_num_threads()
-    has_openmp = hasattr(os, "sched_getaffinity") and torch.backends.openmp.is_available()
-    spare = max(1, len(os.sched_getaffinity(0)) - workers) if workers and has_openmp else before
+    before = spare = torch.get_num_threads()
+    # The setting is partly global, so a background save must not touch it under the training.
+    is_main = threading.current_thread() is threading.main_thread()
+    if workers and is_main and sys.platform == "linux":
+        spare = max(1, len(os.sched_getaffinity(0)) - workers)
     if spare >= before:
         yield
         return
