@@ -1,5 +1,6 @@
 """A harmless class outside the allow-list is never run, unless the caller trusts the author."""
 
+import dataclasses
 import io
 import pickle
 import warnings
@@ -82,3 +83,14 @@ def test_nor_does_it_run_as_a_key(tmp_path, writer):
     with pytest.raises(CheckpointError, match=r"Marker.*trusted=True"):
         xla_dcp.load(uri)
     assert not RUNS
+
+
+@dataclasses.dataclass
+class Settings:
+    kind: type = int
+
+
+def test_a_class_that_the_user_allows_loads_without_trust(tmp_path):
+    with torch.serialization.safe_globals([Settings]):
+        xla_dcp.save({"settings": Settings(float)}, tmp_path)
+        assert xla_dcp.load(tmp_path) == {"settings": Settings(float)}

@@ -118,7 +118,10 @@ class ValuePolicy(Policy):
         elif isinstance(instance, torch.Tensor | torch.UntypedStorage | torch.TypedStorage):
             raise UntrustedError("it sets a tensor's state directly")
         else:
-            require_no_methods(type(instance), state)
+            # A class that the user has allowed may have a field whose default is callable.
+            cls = type(instance)
+            is_added = torch_private.user_safe_global(f"{cls.__module__}.{cls.__qualname__}")
+            require_no_methods(object if is_added else cls, state)
             return False
         return True
 
