@@ -8,6 +8,7 @@ restore, and train until a SIGKILL or a SIGTERM comes. Each sees only its own ho
 """
 
 import argparse
+import faulthandler
 import json
 import logging
 import os
@@ -41,7 +42,7 @@ EVERY, KEEP, KEEP_EVERY = 2, 2, 100
 SPECS = {"weight": ("a", "b"), "uneven": ("b", "a"), "rows": ("a", None), "scale": None}
 MESHES = [(8, 1), (4, 2), (2, 4), (1, 8)]
 FACTOR, OFFSET = 1664525, 12345
-PATIENCE = timedelta(seconds=300)
+PATIENCE = timedelta(seconds=200)
 LOST_CONTACT = 3
 
 
@@ -158,12 +159,13 @@ def live(life, rank, arguments):
     if (pid := os.fork()) == 0:
         code = 1
         try:
-            signal.alarm(PATIENCE.seconds)
+            faulthandler.dump_traceback_later(PATIENCE.seconds / 2, exit=True)
             train(life, rank, arguments, writer)
             code = 0
         except BaseException as error:
             # A kill may also land while the others are still leaving the barrier.
             if isinstance(error, TeamError) or "gloo/transport" in str(error):
+                print(f"rank {rank}: {error}", file=sys.stderr, flush=True)
                 code = LOST_CONTACT
             else:
                 traceback.print_exc()
@@ -176,7 +178,9 @@ def live(life, rank, arguments):
             time.sleep(life.delay)
             os.kill(pid, life.signal)
         pipe.read()
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert code in (0, LOST_CONTACT, -signal.SIGKILL), f"rank {rank} of {life} ended with {code}"
+    return code
 
 
 class Auditor:

@@ -13,13 +13,15 @@ from tests.support.tensors import assert_same
 
 ROUTES = ["xla_dcp", "dcp", "manager"]
 SCRIPT = """
-import json, multiprocessing, os, sys, threading, warnings
+import gc, json, multiprocessing, os, sys, threading, warnings
 import gcsfs, torch.distributed as dist
 import xla_dcp
 from tests.runs.support import ROUTES, state_of
 from xla_dcp import CheckpointManager, XLAWriter
+from xla_dcp.stores.uris import open_store
 
 warnings.simplefilter("ignore")
+open_store(sys.argv[1], json.loads(sys.argv[2]))  # For its imports.
 uri, options, rendezvous = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3]
 is_ending = threading.Event()
 
@@ -46,6 +48,7 @@ def script(route, place, rank=0):
 cases = [(route, place) for place in ("plain", "refused") for route in (*ROUTES, "manager")]
 cases += [("manager", "forking"), ("manager", "pair", 0), ("manager", "pair", 1)]
 children = []
+gc.freeze()  # Collecting what torch has made takes each child a second at its exit.
 for case in cases:
     if (pid := os.fork()) == 0:
         script(*case)

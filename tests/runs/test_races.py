@@ -136,7 +136,8 @@ class Job:
 
 
 @pytest.mark.parametrize("new_step", [2, 3, 4], ids=["behind", "the same step", "ahead"])
-def test_a_zombie_manager_stalls_at_every_operation(place, new_step):
+def test_a_zombie_manager_stalls_at_every_operation(place, new_step, monkeypatch):
+    monkeypatch.setattr("xla_dcp.format.commit._VISIBILITY_WAITS", (0,))
     for at in itertools.count():
         uri = f"{place.uri}/{at}"
         zombie = Job(place, uri)
