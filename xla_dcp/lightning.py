@@ -24,7 +24,7 @@ from xla_dcp.workflows.saving import save
 try:
     from lightning.fabric.plugins import TorchCheckpointIO, XLACheckpointIO
 except ImportError as error:
-    raise ImportError("xla_dcp.lightning needs `pip install xla_dcp[lightning]`") from error
+    raise ImportError("xla_dcp.lightning needs `pip install lightning`") from error
 
 __all__ = ["CheckpointIO"]
 

@@ -47,7 +47,7 @@ def _client_class(scheme: str, shown: str) -> Callable[[str, dict[str, Any], Ret
     try:
         from xla_dcp.stores.s3 import S3Client
     except ImportError as error:
-        raise CheckpointError(f"{shown} needs s3fs: pip install 'xla_dcp[s3]'") from error
+        raise CheckpointError(f"{shown} needs s3fs: pip install s3fs") from error
     return S3Client
 
 

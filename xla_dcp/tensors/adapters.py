@@ -166,7 +166,9 @@ def xla_runtime() -> ModuleType:
     try:
         from xla_dcp.tensors import xla_runtime
     except ImportError as error:
-        raise CheckpointError(f"XLA needs `pip install xla_dcp[xla]` ({error})") from error
+        raise CheckpointError(
+            f"XLA needs torch_xla, which the `xla` extra brings ({error})"
+        ) from error
     return xla_runtime
 
 
