@@ -110,5 +110,5 @@ def test_wrong_keys_fail_at_once_and_stay_secret(minio):
 def test_without_s3fs_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "xla_dcp.stores.s3", raising=False)
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(CheckpointError, match=r"xla_dcp\[s3\]"):
+    with pytest.raises(CheckpointError, match="pip install s3fs"):
         open_store("s3://bucket/run")
