@@ -63,15 +63,23 @@ def _ways(contender):
 
         saves = {f"@{count}": with_threads(count) for count in (1, 2, 4)}
         return saves, lambda state, uri: dcp.load(state, checkpoint_id=uri)
-    from torch_checkpointing import CheckpointManager, ItemSpec
+    from torch_checkpointing import CheckpointManager, DefaultMetadataManager, ItemSpec
     from torch_checkpointing.default_resharder import DefaultResharder
 
+    # Its own exchange of metadata, made once for each manager, asks for a CUDA device.
+    DefaultMetadataManager._all_gather_pickled_data = _gather_on_cpu
     config = CheckpointManager.Config.with_sync_save()
     config.items = {"model": ItemSpec(resharder=DefaultResharder())}
     manager = config.build()
     return {"": lambda state, uri: manager.save(uri, state)}, lambda state, uri: manager.load(
         uri, state
     )
+
+
+def _gather_on_cpu(_, data, process_group=None):
+    gathered = [None] * dist.get_world_size(process_group)
+    dist.all_gather_object(gathered, data, process_group)
+    return dict(enumerate(gathered))
 
 
 def _save_and_reshard(contender, tmpfs):
