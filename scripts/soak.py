@@ -240,7 +240,6 @@ def torchrun_store():
 def agent(arguments):
     if arguments.xla:
         import torch_xla.distributed.spmd  # noqa: F401  The runtime itself starts after the fork.
-    torch.set_num_threads(1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     rank, store = int(os.environ["RANK"]), torchrun_store()
     auditor, began = Auditor(arguments.folder), time.monotonic()
@@ -266,6 +265,7 @@ def launch(arguments):
     command = [f"--nproc-per-node={arguments.hosts}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", __file__, *sys.argv[1:]]
     os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(xla.DEVICES), TPU_SKIP_MDS_QUERY="1")
+    # Not torch.set_num_threads: the pool that it makes can crash a forked child.
     os.environ.update(OMP_NUM_THREADS="1")
     with tempfile.TemporaryDirectory(dir=arguments.folder, prefix="soak-") as folder:
         torchrun([*command, "--agent", f"--folder={folder}"])
