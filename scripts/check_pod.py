@@ -4,7 +4,7 @@ Run it on every host at once:
 
     python check_pod.py gs://my-bucket/scratch
 
-It needs only xla_dcp[xla]. It works in a new folder under the URI, and removes that if all is well.
+It needs xla_dcp and torch_xla. It works in a new folder under the URI, and removes that on success.
 """
 
 import argparse

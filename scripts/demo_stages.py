@@ -47,7 +47,7 @@ class OnXla:
             xs.mark_sharding(parameter, mesh, ("x", "y")[: parameter.ndim])
 
     def whole(self, tensor):
-        return tensor.detach().cpu()
+        return tensor.detach().cpu().clone()
 
 
 class OnRanks:
@@ -128,6 +128,7 @@ def open_plainly(folder):
 
 
 def as_rank(rank, size, stage, folder):
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")
     dist.init_process_group(
         "gloo", init_method=f"file://{folder}/{size}", rank=rank, world_size=size
     )

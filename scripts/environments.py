@@ -40,16 +40,15 @@ def prepare(name, extras="", torch=None, more=()):
     folder, torch = ROOT / ".venvs" / name, TORCH[name] if torch is None else torch
     python = str(folder / ("Scripts" if os.name == "nt" else "bin") / "python")
     wanted = [*torch, *more, *(["-e", f".[{extras}]" if extras else "."] if torch else [])]
-    digest = hashlib.sha256(repr(wanted).encode() + (ROOT / "pyproject.toml").read_bytes())
-    stamp = folder / f"installed-{digest.hexdigest()[:12]}"
-    if not stamp.exists():
-        print(
-            f"Setting up .venvs/{name}; the first time, this downloads some gigabytes.", flush=True
-        )
+    digest = hashlib.sha256(repr((torch, more)).encode() + (ROOT / "pyproject.toml").read_bytes())
+    stamp = f"installed-{digest.hexdigest()[:12]}-{extras}"
+    # An install with extras serves a caller that wants none.
+    if not any(folder.glob(f"{stamp}*")):
         if not (folder / "pyvenv.cfg").exists():
+            print(f"Setting up .venvs/{name}, which may download some gigabytes.", flush=True)
             venv.create(folder, with_pip=True)
         _install(python, wanted, torch)
-        stamp.touch()
+        (folder / stamp).touch()
     return python
 
 
