@@ -120,6 +120,39 @@ def test_states_made_with_get_state_dict(tmp_path):
         assert_same([part.state_dict() for part in pair], [part.state_dict() for part in first])
 
 
+@pytest.mark.parametrize("named_by", ["named_parameters", "get_state_dict"])
+def test_named_moments_follow_their_parameters_into_another_order(tmp_path, named_by):
+    def build(order):
+        model = torch.nn.ModuleDict({name: torch.nn.Linear(3, 3) for name in order})
+        return model, AdamW(getattr(model, named_by, model.parameters)())
+
+    (model, optimizer), (other, fresh) = build("ab"), build("ba")
+    model.b(model.a(torch.randn(3))).sum().backward()
+    optimizer.step()
+    pair = get_state_dict(model, optimizer) if named_by == "get_state_dict" else (model, optimizer)
+    xla_dcp.save(dict(zip("mo", pair, strict=True)), tmp_path)
+    xla_dcp.restore({"m": other, "o": fresh}, tmp_path)
+    for name, parameter in model.named_parameters():
+        assert_same(fresh.state[other.get_parameter(name)], optimizer.state[parameter])
+    if named_by == "named_parameters":
+        assert fresh.param_groups[0]["param_names"] == list(other.state_dict())
+
+
+def test_an_expanded_tensor_inside_a_value_is_replaced(tmp_path):
+    xla_dcp.save({"pair": (torch.arange(3.0), 1)}, tmp_path)
+    xla_dcp.restore(state := {"pair": (torch.zeros(1).expand(3), 0)}, tmp_path)
+    assert state["pair"][0].tolist() == [0, 1, 2]
+
+
+def test_a_background_save_tells_a_parameter_from_its_detached_twin(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    xla_dcp.async_save({"model": model, "w": model.weight}, tmp_path).result()
+    loaded = xla_dcp.load(tmp_path)
+    assert isinstance(loaded["w"], torch.nn.Parameter)
+    assert not loaded["model"]["weight"].requires_grad
+    assert loaded["w"].data_ptr() == loaded["model"]["weight"].data_ptr()
+
+
 def test_an_optimizer_over_other_parameters_is_refused(tmp_path):
     state = training_state(models.net(), "AdamW")
     advance(state, [0])

@@ -11,6 +11,7 @@ from xla_dcp.engine.share import is_stateful
 from xla_dcp.per_rank import PerRank
 from xla_dcp.state.flatten import children
 from xla_dcp.tensors.adapters import Adapters
+from xla_dcp.tensors.base import UnsupportedError
 
 
 def with_children(container: Any, changed: dict[Any, Any]) -> Any:
@@ -82,5 +83,9 @@ def _fill(current: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
         return saved
     adapters = Adapters()
     adapters.settle([current])
-    adapters.local(current).fill(saved.cpu())
+    try:
+        (local := adapters.local(current)).check_writable()
+    except UnsupportedError:
+        return saved
+    local.fill(saved.cpu())
     return current

@@ -23,7 +23,7 @@ WRAPPERS = frozenset(
     }
 )
 # DDP's is also an ordinary name for a submodule, so it is tried only after the others.
-_WRAPPERS_AND_DDP = WRAPPERS | {"module"}
+WRAPPERS_AND_DDP = WRAPPERS | {"module"}
 
 
 def unwrapped(key: str, wrappers: frozenset[str] = WRAPPERS) -> str:
@@ -54,7 +54,7 @@ class SavedNames:
             return key
         if callable(self._rename):
             return self._rename(key) or key
-        for name in (key, unwrapped(key), unwrapped(key, _WRAPPERS_AND_DDP)):
+        for name in (key, unwrapped(key), unwrapped(key, WRAPPERS_AND_DDP)):
             matches = [old for old in self._rename if is_under(name, old)]
             if matches:
                 old = max(matches, key=len)
@@ -81,7 +81,7 @@ class SavedNames:
     @cached_property
     def _unwrapped(self) -> list[tuple[frozenset[str], dict[str, list[Tree]]]]:
         levels = []
-        for wrappers in (WRAPPERS, _WRAPPERS_AND_DDP):
+        for wrappers in (WRAPPERS, WRAPPERS_AND_DDP):
             index: dict[str, list[Tree]] = {}
             for name, tree in self._exact.items():
                 index.setdefault(unwrapped(name, wrappers), []).append(tree)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from xla_dcp.format.header import Entry
 from xla_dcp.format.tree import Tree, step_text
 from xla_dcp.state.findings import Findings
 from xla_dcp.state.loader import Later, Loader
+from xla_dcp.state.names import WRAPPERS_AND_DDP, unwrapped
 from xla_dcp.tensors.adapters import Adapters, Destination
 from xla_dcp.tensors.base import Placement
 
@@ -36,13 +37,14 @@ class OptimizerPlan:
         adapters: Adapters,
         findings: Findings,
         placement_of: Callable[[torch.Tensor], Placement | None],
+        names: Mapping[int, Sequence[str]],
     ) -> None:
+        """`names` has what the state's modules call each tensor, by its `id`."""
         self._loader, self._adapters, self._findings = loader, adapters, findings
-        self._placement_of = placement_of
+        self._placement_of, self._names = placement_of, names
         self._cpu = Destination(None, None, None)
 
     def plan(self, optimizer: torch.optim.Optimizer, tree: Tree, key: str) -> Later:
-        """Parameters are paired by position, as `load_state_dict` pairs them."""
         groups = self._read_groups(tree.children["param_groups"])
         saved = [len(group["params"]) for group in groups]
         live = [len(group["params"]) for group in optimizer.param_groups]
@@ -51,6 +53,7 @@ class OptimizerPlan:
                 f"{key!r} was saved with groups of {saved} parameters, and now has {live}"
             )
             return lambda: optimizer
+        _order_by_name(groups, optimizer.param_groups, self._names)
         pairs = {
             str(name): (name, parameter)
             for saved_group, group in zip(groups, optimizer.param_groups, strict=True)
@@ -142,6 +145,36 @@ class OptimizerPlan:
         casts = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
         floats = saved.is_floating_point and parameter.is_floating_point()
         return parameter.dtype if casts and floats and name != "step" and entry.shape else saved
+
+
+def _order_by_name(
+    saved: list[dict[str, Any]], live: list[dict[str, Any]], names: Mapping[int, Sequence[str]]
+) -> None:
+    """Put the saved parameters in the live order, if both sides have the same names for them.
+
+    `load_state_dict` pairs by position, which would silently swap the moments of equal shapes.
+    """
+    known = {
+        unwrapped(name, WRAPPERS_AND_DDP): (number, name)
+        for group in saved
+        if isinstance(own := group.get("param_names", group["params"]), list)
+        for number, name in zip(group["params"], own, strict=False)
+        if isinstance(name, str)
+    }
+
+    def find(group: dict[str, Any], position: int) -> str | None:
+        given = group.get("param_names", ())[position : position + 1]
+        called = (*given, *names.get(id(group["params"][position]), ()))
+        return next((n for c in called if (n := unwrapped(c, WRAPPERS_AND_DDP)) in known), None)
+
+    found = [[find(group, n) for n in range(len(group["params"]))] for group in live]
+    if len({name for own in found for name in own} - {None}) != sum(map(len, found)):
+        return
+    for group, own in zip(saved, found, strict=True):
+        pairs = [known[name] for name in own if name is not None]
+        group["params"] = [number for number, _ in pairs]
+        if "param_names" in group:
+            group["param_names"] = [name for _, name in pairs]
 
 
 def _load(

@@ -69,6 +69,7 @@ class Restoration:
         self._buffers: list[_Slot] = []
         self._optimizers: list[tuple[_Slot, Tree]] = []
         self._saved_on_meta: set[str] = set()
+        self._names_in_modules: dict[int, list[str]] = {}
         self._state = state
         self._finish = self._visit(state if is_stateful(state) else root_of(state), _Place())
         self._plan_tensors()
@@ -175,6 +176,8 @@ class Restoration:
         own = module.state_dict(**_accepted(module.state_dict, keep_vars=True))
         inside = replace(place, in_module=True, in_object=True)
         parts = {name: self._visit(item, inside.child(name)) for name, item in own.items()}
+        for name, item in own.items():
+            self._names_in_modules.setdefault(id(item), []).append(name)
         listed = {id(item) for item in own.values()}
         buffers = [
             _Slot(join(place.key, name), buffer, True)
@@ -229,7 +232,13 @@ class Restoration:
 
     def _plan_optimizers(self) -> None:
         tensors = self.tensors
-        plan = OptimizerPlan(self.loader, tensors.adapters, self.findings, tensors.placement_of)
+        plan = OptimizerPlan(
+            self.loader,
+            tensors.adapters,
+            self.findings,
+            tensors.placement_of,
+            self._names_in_modules,
+        )
         for slot, tree in self._optimizers:
             slot.later = plan.plan(slot.value, tree, slot.key)
 

@@ -48,19 +48,21 @@ def snapshot(state: Any, staging: Staging) -> Snapshot:
 def _stage(tensors: dict[int, tuple[str, torch.Tensor]], staging: Staging) -> dict[int, Any]:
     adapters = Adapters()
     adapters.settle(tensor for _, tensor in tensors.values())
-    distinct: dict[Hashable, tuple[str, Source]] = {}
-    identities = {}
+    sources: dict[int, tuple[Hashable, Source]] = {}
     for number, (key, tensor) in tensors.items():
         with refusing(key):
             source = adapters.source(tensor)
-        identities[number] = number if source.identity is None else source.identity
-        distinct.setdefault(identities[number], (key, source))
+        sources[number] = (number if source.identity is None else source.identity, source)
+    distinct = dict(sources.values())
     if staging == "device":
-        copies = copy_on_device([source for _, source in distinct.values()])
+        copies = dict(zip(distinct, copy_on_device(list(distinct.values())), strict=True))
     else:
-        copies = [source.on_host() for _, source in distinct.values()]
-    stand_ins = dict(zip(distinct, map(stand_in, copies), strict=True))
-    return {number: stand_ins[identity] for number, identity in identities.items()}
+        copies = {identity: source.on_host() for identity, source in distinct.items()}
+    # Tied tensors share one copy, but only some of them may be parameters.
+    return {
+        number: stand_in(copy.copy(copies[identity]).described_like(source))
+        for number, (identity, source) in sources.items()
+    }
 
 
 def _copy_of_value(key: str, value: Any) -> Any:
