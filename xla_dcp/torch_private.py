@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from datetime import timedelta
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -95,6 +97,15 @@ def is_sharded_tensor(value: object) -> bool:
 def module_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+@cache
+def openmp_setter() -> Callable[[int], object] | None:
+    """`omp_set_num_threads` of the OpenMP that torch is linked to, where that can be found."""
+    try:
+        return ctypes.CDLL(torch._C.__file__).omp_set_num_threads
+    except (AttributeError, OSError):
+        return None
 
 
 def caches_plans(planner: object) -> bool:

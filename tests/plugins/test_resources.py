@@ -1,6 +1,7 @@
 """What a save and a restore cost: memory, plans and files."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.support.routes import ROUTES, data_files, load_by, save_by
 from tests.support.tensors import assert_holds, noise
 from tests.support.workers import Workers
 from xla_dcp.engine import ownership, share
+from xla_dcp.tensors.cores import torch_threads
 
 MIB = 1 << 20
 
@@ -83,3 +85,16 @@ def test_small_tensors_share_a_file_and_a_large_one_is_split(tmp_path):
     assert len(data_files(tmp_path)) == 1
     xla_dcp.save({"w": torch.ones(16 * MIB)}, tmp_path)
     assert 4 <= len(data_files(tmp_path)) <= 6
+
+
+def _threads_during_a_limit(rank):
+    torch.set_num_threads(3)
+    with torch_threads(1), ThreadPoolExecutor(1) as training:
+        during = torch.get_num_threads(), training.submit(torch.get_num_threads).result()
+    return (*during, torch.get_num_threads())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs torch's OpenMP")
+def test_a_limit_on_torch_threads_reaches_no_other_thread_and_ends():
+    with closing(Workers()) as fresh:
+        assert fresh.run(1, _threads_during_a_limit, group=False) == [(1, 3, 3)]

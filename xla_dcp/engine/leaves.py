@@ -12,13 +12,12 @@ import numpy as np
 from xla_dcp.engine.ownership import VALUE_BOX, Claim, Holding, Seat
 from xla_dcp.errors import CheckpointError
 from xla_dcp.format import limits
-from xla_dcp.format.chunks import checksum
+from xla_dcp.format.chunks import BITS, checksum
 from xla_dcp.format.frames import dtype_name
 from xla_dcp.format.header import ITEMSIZES, Entry
 from xla_dcp.geometry.boxes import Box
 from xla_dcp.per_rank import PerRank
 from xla_dcp.tensors.base import Source, UnsupportedError, whole_boxes
-from xla_dcp.tensors.blocks import BITS
 
 # Counters and statistics often differ a little by rank. They all come from one rank, not a mix.
 _TINY_BYTES = 16 << 10

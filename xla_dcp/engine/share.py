@@ -15,7 +15,7 @@ from xla_dcp.engine.options import Meter, WriteOptions
 from xla_dcp.engine.ownership import VALUE_BOX, Claim, Seat, Seating, own_share
 from xla_dcp.errors import CheckpointError
 from xla_dcp.format.assembly import RankReport
-from xla_dcp.format.chunks import checksum
+from xla_dcp.format.chunks import BITS, checksum
 from xla_dcp.format.commit import data_file_name
 from xla_dcp.format.frames import dtype_name, frame_for
 from xla_dcp.format.header import Node
@@ -26,7 +26,7 @@ from xla_dcp.per_rank import PerRank
 from xla_dcp.stores.base import Store
 from xla_dcp.tensors.adapters import Adapters, running_xla
 from xla_dcp.tensors.base import Source, UnsupportedError, fetch_all
-from xla_dcp.tensors.blocks import BITS, Block
+from xla_dcp.tensors.blocks import Block
 from xla_dcp.tensors.cores import leaving_cores
 from xla_dcp.tensors.cuda import allocate_pinned
 from xla_dcp.transfer.budget import WriteBudget

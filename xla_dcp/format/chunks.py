@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,6 +16,10 @@ from xla_dcp.stores.base import Store
 ALIGNMENT = 64
 Integers = NDArray[np.int64]
 checksum = xxhash.xxh3_64_intdigest
+# For each width, a numpy type that carries any bits of that width unchanged.
+BITS: dict[int, np.dtype[Any]] = {
+    size: np.dtype(code) for size, code in ((1, "i1"), (2, "i2"), (4, "i4"), (8, "i8"), (16, "c16"))
+}
 
 
 class File(NamedTuple):

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from xla_dcp.errors import CheckpointError
+from xla_dcp.format.chunks import BITS
 from xla_dcp.geometry.boxes import Box, Shape
-from xla_dcp.tensors.blocks import BITS, Array, Block, HostBlock, as_array
+from xla_dcp.tensors.blocks import Array, Block, HostBlock, as_array
 
 
 class UnsupportedError(CheckpointError):

@@ -12,12 +12,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from xla_dcp.format.chunks import BITS
 from xla_dcp.geometry.boxes import Slices
 
 Array = NDArray[Any]
-BITS: dict[int, np.dtype[Any]] = {
-    size: np.dtype(code) for size, code in ((1, "i1"), (2, "i2"), (4, "i4"), (8, "i8"), (16, "c16"))
-}
 _TORCH_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 

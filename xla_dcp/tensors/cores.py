@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
+from xla_dcp import torch_private
 
-@contextmanager
-def leaving_cores(workers: int) -> Iterator[None]:
+
+def leaving_cores(workers: int) -> AbstractContextManager[None]:
     """Device transfers copy with OpenMP, whose threads spin while they wait for a core.
 
     On a host with few cores, that makes a restore several times slower.
     """
-    before = spare = torch.get_num_threads()
-    # The setting is partly global, so a background save must not touch it under the training.
-    is_main = threading.current_thread() is threading.main_thread()
-    if workers and is_main and sys.platform == "linux":
-        spare = max(1, len(os.sched_getaffinity(0)) - workers)
-    if spare >= before:
+    if not workers or sys.platform != "linux":
+        return nullcontext()
+    return torch_threads(max(1, len(os.sched_getaffinity(0)) - workers))
+
+
+@contextmanager
+def torch_threads(most: int) -> Iterator[None]:
+    """Limit the operations of the calling thread alone.
+
+    `torch.set_num_threads` would reach training's threads too, and change MKL's settings for good.
+    """
+    before, set_threads = torch.get_num_threads(), torch_private.openmp_setter()
+    if set_threads is None or most >= before:
         yield
         return
-    torch.set_num_threads(spare)
+    set_threads(most)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        set_threads(before)

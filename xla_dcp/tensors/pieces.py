@@ -7,11 +7,10 @@ from itertools import chain
 
 import torch
 
+from xla_dcp.format.chunks import aligned
 from xla_dcp.geometry.boxes import Box, Shape
 from xla_dcp.tensors.base import Local, Placement, Source, Target, UnsupportedError
 from xla_dcp.tensors.blocks import Array, Block
-
-_ALIGNMENT = 64
 
 
 def shifted(boxes: Sequence[Box], origin: Shape) -> tuple[Box, ...]:
@@ -54,7 +53,7 @@ class PiecesTarget(Target):
     ) -> None:
         self.shape, self.dtype, self._targets = shape, dtype, pieces
         self.boxes = tuple(chain(*map(shifted, (piece.boxes for piece in pieces), origins)))
-        self.staging_bytes = sum(map(_room, pieces))
+        self.staging_bytes = sum(aligned(piece.staging_bytes) for piece in pieces)
         self.pinned = any(piece.pinned for piece in pieces)
         if pieces and all(piece.identity is not None for piece in pieces):
             self.identity = (shape, *origins, *(piece.identity for piece in pieces))
@@ -63,7 +62,7 @@ class PiecesTarget(Target):
         blocks: list[Block] = []
         for piece in self._targets:
             blocks += piece.open(staging[: piece.staging_bytes], saved)
-            staging = staging[_room(piece) :]
+            staging = staging[aligned(piece.staging_bytes) :]
         return blocks
 
     def close(self) -> None:
@@ -86,7 +85,3 @@ class Pieces(PiecesSource, PiecesTarget, Local):
 
     def placement(self) -> Placement:
         raise UnsupportedError(f"no new tensor can be made like a {type(self.tensor).__name__}")
-
-
-def _room(piece: Target) -> int:
-    return -(-piece.staging_bytes // _ALIGNMENT) * _ALIGNMENT

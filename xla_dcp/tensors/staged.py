@@ -14,9 +14,10 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from xla_dcp import torch_private
+from xla_dcp.format.chunks import BITS
 from xla_dcp.geometry.boxes import Box
 from xla_dcp.tensors.base import Source
-from xla_dcp.tensors.blocks import BITS, as_tensor
+from xla_dcp.tensors.blocks import as_tensor
 
 
 class StagedTensor(torch.Tensor):

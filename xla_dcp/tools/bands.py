@@ -26,6 +26,7 @@ from xla_dcp.transfer.buffers import Buffer, allocate_pages
 
 _MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 1 << 20, 64 << 20
 # Arithmetic on a slice of this many elements makes temporaries that stay in the CPU's cache.
+# It is done on one thread, since torch's others would spend far longer waiting than working.
 SLICE_ELEMENTS = 1 << 18
 _Batch = list[tuple[Entry, Box]]
 
@@ -68,17 +69,6 @@ def streaming(reading: Reading, entries: Sequence[Entry]) -> Iterator[Bands]:
 
     with closing(read_ahead()) as bands:  # type: ignore[type-var]
         yield Bands(bands)
-
-
-@contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """On slices this small, torch's threads spend far longer waiting than working."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def raw(band: torch.Tensor) -> memoryview:

@@ -53,7 +53,8 @@ def _rewrite(
     source: Checkpoint, target: Target, how: Conversion, options: ReadOptions
 ) -> Converted:
     # These import torch, which a plain copy can do without.
-    from xla_dcp.tools.bands import one_torch_thread, start_reading
+    from xla_dcp.tensors.cores import torch_threads
+    from xla_dcp.tools.bands import start_reading
     from xla_dcp.tools.export import Export
     from xla_dcp.tools.to_native import write_native
     from xla_dcp.tools.to_safetensors import write_safetensors
@@ -63,7 +64,7 @@ def _rewrite(
     export = Export(start_reading(source, options), choose(source, choice), how.dtype)
     export.reading.check_files(entry.key for entry in export.entries.values())
     left_out: list[str] = []
-    with one_torch_thread():
+    with torch_threads(1):
         if target.format == "safetensors":
             nbytes, left_out = write_safetensors(export, target, how.shard_bytes, how.overwrite)
         elif target.format == "torch":

@@ -18,7 +18,8 @@ from xla_dcp.format.checkpoint import Checkpoint
 from xla_dcp.format.header import Entry
 from xla_dcp.format.unpickling import UntrustedError
 from xla_dcp.state.names import select, unwrapped
-from xla_dcp.tools.bands import SLICE_ELEMENTS, one_torch_thread, raw, start_reading, streaming
+from xla_dcp.tensors.cores import torch_threads
+from xla_dcp.tools.bands import SLICE_ELEMENTS, raw, start_reading, streaming
 from xla_dcp.tools.equality import are_same, brief
 from xla_dcp.tools.records import stored_records
 from xla_dcp.tools.selection import Choice, choose
@@ -45,7 +46,7 @@ class Comparison:
     differences: list[Difference]
 
 
-@one_torch_thread()
+@torch_threads(1)
 def compare(a: Checkpoint, b: Checkpoint, keys: Sequence[str], options: ReadOptions) -> Comparison:
     half = dataclasses.replace(options, memory_limit=max(1, options.memory_limit // 2))
     readings = start_reading(a, half), start_reading(b, half)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xla_dcp.errors import CorruptCheckpointError
-from xla_dcp.format.chunks import Chunks, File, aligned, checksum
+from xla_dcp.format.chunks import BITS, Chunks, File, aligned, checksum
 from xla_dcp.format.header import ITEMSIZES
 from xla_dcp.geometry.boxes import Slices
 from xla_dcp.geometry.ranges import Run, merge_ranges
@@ -26,8 +26,6 @@ from xla_dcp.transfer.parts import Part
 _LOG = logging.getLogger("xla_dcp")
 _MIN_REQUEST_BYTES = 1 << 20
 _MAX_PARTS_IN_BATCH = 20_000
-_BITS = {size: np.dtype(code) for size, code in ((1, "i1"), (2, "i2"), (4, "i4"), (8, "i8"))}
-_BITS[16] = np.dtype("c16")
 
 
 class Writable(Protocol):
@@ -139,7 +137,7 @@ class Pipeline:
         try:
             self._fetch(run, buffer.data[: run.stop - run.start])
             for job, part, record in run.members:
-                bits, origin = _BITS[ITEMSIZES[job.chunks.dtype]], record - run.start
+                bits, origin = BITS[ITEMSIZES[job.chunks.dtype]], record - run.start
                 for start, _, shape, strides, box, into in part.copies:
                     data: NDArray[Any] = np.ndarray(shape, bits, buffer, origin + start, strides)
                     job.blocks[box].write(into, data)
