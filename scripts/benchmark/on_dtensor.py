@@ -70,10 +70,10 @@ def _ways(contender):
     DefaultMetadataManager._all_gather_pickled_data = _gather_on_cpu
     config = CheckpointManager.Config.with_sync_save()
     config.items = {"model": ItemSpec(resharder=DefaultResharder())}
-    manager = config.build()
-    return {"": lambda state, uri: manager.save(uri, state)}, lambda state, uri: manager.load(
-        uri, state
-    )
+    # A manager remembers the first sharding that it sees, so the load gets its own.
+    saver, loader = config.build(), config.build()
+    saves = {"": lambda state, uri: saver.save(uri, state)}
+    return saves, lambda state, uri: loader.load(uri, state)
 
 
 def _gather_on_cpu(_, data, process_group=None):
