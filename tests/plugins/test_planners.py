@@ -142,6 +142,18 @@ def test_users_save_planners(tmp_path, place, save):
         assert reader.read_metadata().planner_data == {"author": {"run": 5}}
 
 
+def test_a_save_planner_may_reuse_one_scratch_tensor(tmp_path):
+    class Reusing(DefaultSavePlanner):
+        scratch = torch.empty(3)
+
+        def transform_object(self, write_item, object):
+            return self.scratch.copy_(object)
+
+    state = {"a": torch.zeros(3), "b": torch.ones(3)}
+    dcp.save(state, storage_writer=XLAWriter(tmp_path), planner=Reusing())
+    assert_same(xla_dcp.load(tmp_path), state)
+
+
 def test_a_users_load_planner_gets_its_hooks_called_item_by_item(tmp_path):
     xla_dcp.save({"a": torch.ones(3, 2), "b": torch.full((4,), 5.0), "step": 3}, tmp_path)
     state = {"a": torch.zeros(3, 2), "b": torch.zeros(4), "step": 0}

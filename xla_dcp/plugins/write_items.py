@@ -109,14 +109,15 @@ class _Recomputed(Source):
         self.described_like(like)
         self.identity, self._resolve = None, resolve
         self.fetch_bytes = (
-            like.fetch_bytes + sum(b.volume for b in self.boxes) * self.dtype.itemsize
+            like.fetch_bytes + 2 * sum(b.volume for b in self.boxes) * self.dtype.itemsize
         )
 
     def fetch(self) -> Sequence[Block]:
         source = self._resolve()
         if (source.dtype, source.boxes) != (self.dtype, self.boxes):
             raise CheckpointError("the planner gave two different tensors for one write item")
-        return source.fetch()
+        # A planner may hand out the same scratch tensor for every item.
+        return source.on_host().fetch()
 
 
 def _box(item: Any) -> Box:
