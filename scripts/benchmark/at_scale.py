@@ -35,7 +35,7 @@ from xla_dcp.geometry.boxes import Box
 from xla_dcp.stores.base import Listing
 from xla_dcp.stores.local import LocalStore
 from xla_dcp.tensors.base import Replicas, Source
-from xla_dcp.transfer.writing import FileWriter
+from xla_dcp.transfer import writing
 
 HIDDEN, DEVICES_PER_HOST = 8192, 4
 
@@ -88,6 +88,14 @@ class _NoFiles(LocalStore):
     def listing(self):
         return Listing(dict(self.files))
 
+    def write_parts(self, name, parts):
+        list(parts)
+
+
+def _checksums_only(file, room, content, edges):
+    file.checksums += [0] * (len(edges) - 1)
+    return edges[-1]
+
 
 def _ours(results, folder, hosts, shapes):
     leaves = [
@@ -100,7 +108,7 @@ def _ours(results, folder, hosts, shapes):
     coordinator = Coordinator(store, options)
     with timed(seconds, "coordinator"):
         assignment = coordinator.assign(manifests)[0]
-    with mock.patch.object(FileWriter, "_store_file", lambda *call: [0] * (len(call[-1]) - 1)):
+    with mock.patch.object(writing._File, "_pack", _checksums_only):
         first = share.write_share(
             store, assignment, claims, leaves, nodes_from_paths(shapes, None), options
         )

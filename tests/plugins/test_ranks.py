@@ -128,7 +128,9 @@ def _overwrite_with_a_fault(rank, route, uri, fault):
             os.kill(os.getpid(), signal.SIGKILL)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with mock.patch.object(LocalStore, "write", write if rank == 1 else LocalStore.write):
+    with mock.patch.object(
+        LocalStore, "write_parts", write if rank == 1 else LocalStore.write_parts
+    ):
         save_by(route, weights(50), uri)
 
 

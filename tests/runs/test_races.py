@@ -21,7 +21,16 @@ from xla_dcp.stores.base import ConflictError
 from xla_dcp.stores.uris import open_store
 from xla_dcp.workflows.team import Team
 
-OPERATIONS = ("listing", "size", "read_into", "write", "delete", "reserve", "publish", "revoke")
+OPERATIONS = (
+    "listing",
+    "size",
+    "read_into",
+    "write_parts",
+    "delete",
+    "reserve",
+    "publish",
+    "revoke",
+)
 
 
 @pytest.fixture(params=["local", "gcs"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -30,8 +29,8 @@ from xla_dcp.tensors.blocks import Block
 from xla_dcp.tensors.cores import leaving_cores
 from xla_dcp.tensors.cuda import allocate_pinned
 from xla_dcp.transfer.budget import WriteBudget
-from xla_dcp.transfer.buffers import allocate_pages
-from xla_dcp.transfer.writing import FileWriter
+from xla_dcp.transfer.buffers import Buffer, allocate_pages
+from xla_dcp.transfer.writing import Content, FileWriter
 
 _NO_GROUP = (
     "this XLA program runs on several hosts, but the save was called with no process group, so "
@@ -98,8 +97,8 @@ def write_share(
     out = FileWriter(store, name_file, budget, allocate, meter.advance)
     with out, leaving_cores(workers):
         for entry, record in values.records:
-            room = out.add(entry, Box.whole([len(record)]), b"", len(record), b"", BLOCK_BYTES)
-            room.data[:] = record
+            content = Content(b"", len(record), b"", BLOCK_BYTES, partial(_fill_bytes, record))
+            out.add(entry, Box.whole([len(record)]), content)
         for batch in _batches(tasks, budget.fetch_bytes):
             _write_batch(out, batch, budget.chunk_bytes)
     report = RankReport.pack((entries, nodes), out.files, out.chunks, out.checksums)
@@ -201,6 +200,7 @@ def _batches(tasks: Sequence[_Task], max_bytes: int) -> Iterator[list[_Task]]:
 
 
 def _write_batch(out: FileWriter, batch: Sequence[_Task], chunk_bytes: int) -> None:
+    out.make_room(sum(task.source.fetch_bytes for task in batch))
     with refusing(batch[0].key):
         fetched = fetch_all([task.source for task in batch])
     for task, blocks in zip(batch, fetched, strict=True):
@@ -210,14 +210,20 @@ def _write_batch(out: FileWriter, batch: Sequence[_Task], chunk_bytes: int) -> N
 def _write_tensor(out: FileWriter, task: _Task, blocks: Sequence[Block], chunk_bytes: int) -> None:
     source = task.source
     dtype, bits = dtype_name(source.dtype), BITS[source.dtype.itemsize]
-    for box, block_bytes, copies in _tiles(source.boxes, task.boxes, bits.itemsize, chunk_bytes):
-        head, tail = frame_for(dtype, box.size)
-        room = out.add(
-            task.entry, box, head, math.prod(box.size) * bits.itemsize, tail, block_bytes
-        )
-        tile: Any = np.ndarray(box.size, bits, room)
-        for shard, where, into in copies:
-            blocks[shard].read(where, tile[into])
+    for tile in _tiles(source.boxes, task.boxes, bits.itemsize, chunk_bytes):
+        head, tail = frame_for(dtype, tile.box.size)
+        size, fill = tile.box.volume * bits.itemsize, partial(_fill_tile, tile, bits, blocks)
+        out.add(task.entry, tile.box, Content(head, size, tail, tile.block_bytes, fill))
+
+
+def _fill_bytes(record: bytes, room: Buffer) -> None:
+    room.data[:] = record
+
+
+def _fill_tile(tile: _Tile, bits: np.dtype[Any], blocks: Sequence[Block], room: Buffer) -> None:
+    array: Any = np.ndarray(tile.box.size, bits, room)
+    for shard, where, into in tile.copies:
+        blocks[shard].read(where, array[into])
 
 
 @lru_cache(maxsize=1024)

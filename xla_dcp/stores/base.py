@@ -35,6 +35,8 @@ class Tuning:
     read_copies: float = 0
     """Memory that the store's client takes during a read, in multiples of its length."""
     write_copies: float = 0
+    takes_parts: bool = False
+    """Whether `write_parts` takes more than one. A store that retries needs the whole file."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,11 @@ class Store(ABC):
 
         A ticket is void at the latest once another attempt has published and then revoked it.
         """
+
+    def write_parts(self, name: str, parts: Iterable[Bytes]) -> None:
+        """Like `write`. A part's memory may be reused as soon as the next is asked for."""
+        (whole,) = parts
+        self.write(name, whole)
 
     def revoke(self, name: str, attempt: str) -> None:  # noqa: B027
         """Void an attempt's ticket. Where tickets are versions, publishing has done so already."""

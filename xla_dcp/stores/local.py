@@ -32,7 +32,7 @@ class _SourceFailed(Exception):
 
 
 class LocalStore(Store):
-    tuning = Tuning(threads=4, request_bytes=4 << 20, gap_bytes=64 << 10)
+    tuning = Tuning(threads=4, request_bytes=4 << 20, gap_bytes=64 << 10, takes_parts=True)
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -74,9 +74,12 @@ class LocalStore(Store):
             raise MissingBytesError(f"{self.where(name)} ends before byte {offset + out.nbytes}")
 
     def write(self, name: str, data: Bytes) -> None:
+        self.write_parts(name, [data])
+
+    def write_parts(self, name: str, parts: Iterable[Bytes]) -> None:
         with self._reporting("write", name):
             _make_folder(self.path)
-            _write_durably(self._path_of(name), [data], "wb")
+            _write_durably(self._path_of(name), parts, "wb")
 
     def write_stream(self, name: str, parts: Iterable[Bytes], *, overwrite: bool) -> None:
         attempt = secrets.token_hex(8)

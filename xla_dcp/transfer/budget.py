@@ -25,28 +25,43 @@ def _pool_bytes(room: int, buffer_bytes: int, copies: float) -> int:
 @dataclass(frozen=True)
 class WriteBudget:
     threads: int
-    buffer_bytes: int
     file_bytes: int
     """A file is closed once it is this long."""
+    max_file_bytes: int
     chunk_bytes: int
+    buffer_bytes: int
+    part_bytes: int
+    """A buffer goes to the store once it holds this much."""
+    pool_bytes: int
     fetch_bytes: int
     """Small tensors leave the device together, up to this much."""
-    pool_bytes: int
+    held_bytes: int
+    """Data that has left the device, and waits to be copied into a buffer."""
 
     @classmethod
     def divide(cls, limit: int, threads: int | None, tuning: Tuning, total: int) -> WriteBudget:
         limit, threads = max(limit, MIN_MEMORY_LIMIT), threads or tuning.threads
-        buffer_bytes = _clamp(limit // 32, _MIB, 256 * _MIB)
-        # The last quarter is for data on its way off the device, and for the plan.
-        pool_bytes = _pool_bytes(limit * 3 // 4, buffer_bytes, tuning.write_copies)
+        max_file_bytes = _clamp(limit // 32, _MIB, 256 * _MIB)
+        chunk_bytes = min(4 * _MIB, max_file_bytes // 2)
+        if tuning.takes_parts:
+            # A part is copied, checksummed and written while it is still in the core's cache.
+            buffer_bytes, part_bytes = chunk_bytes + _MIB // 2, _MIB // 2
+            room, held_bytes = limit // 4, limit // 2
+        else:
+            buffer_bytes = part_bytes = max_file_bytes
+            room, held_bytes = limit * 3 // 4, limit * 3 // 16
+        pool_bytes = _pool_bytes(room, buffer_bytes, tuning.write_copies)
         return cls(
             threads=threads,
-            buffer_bytes=buffer_bytes,
             # One object is one stream, so a small state is spread over all of them too.
-            file_bytes=min(max(total // threads, 4 * _MIB), buffer_bytes),
-            chunk_bytes=min(4 * _MIB, buffer_bytes // 2),
-            fetch_bytes=min(limit // 16, 8 * _MIB),
+            file_bytes=min(max(total // threads, 4 * _MIB), max_file_bytes),
+            max_file_bytes=max_file_bytes,
+            chunk_bytes=chunk_bytes,
+            buffer_bytes=buffer_bytes,
+            part_bytes=part_bytes,
             pool_bytes=min(pool_bytes, (threads + 1) * buffer_bytes),
+            fetch_bytes=min(limit // 16, 8 * _MIB),
+            held_bytes=held_bytes,
         )
 
 

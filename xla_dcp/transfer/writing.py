@@ -1,12 +1,15 @@
-"""Packing records into buffers, each of which a worker checksums and stores as one file."""
+"""Laying records out in files, each of which a worker fills, checksums and stores."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
 from types import TracebackType
+from typing import NamedTuple
 
 from xla_dcp.errors import CheckpointError
 from xla_dcp.format.assembly import WrittenChunk
@@ -16,6 +19,44 @@ from xla_dcp.geometry.boxes import Box
 from xla_dcp.stores.base import Store
 from xla_dcp.transfer.budget import WriteBudget
 from xla_dcp.transfer.buffers import Allocate, Buffer, BufferPool
+
+
+class Content(NamedTuple):
+    """A record, whose data is not copied yet."""
+
+    head: bytes
+    size: int
+    tail: bytes
+    block_bytes: int
+    fill: Callable[[Buffer], None]
+    """Writes the data. It runs on a worker."""
+
+
+class _File:
+    def __init__(self) -> None:
+        self.records: deque[tuple[Content, list[int]]] = deque()
+        self.length = self.data_bytes = self.longest = 0
+        self.checksums: list[int] = []
+        self.copied = threading.Event()
+
+    def parts(self, buffer: Buffer, part_bytes: int) -> Iterator[memoryview]:
+        """The file's bytes. Each part is made in `buffer`, over the one before."""
+        view, start = buffer.data, 0
+        while self.records:
+            if start >= part_bytes or start + self.records[0][1][-1] > len(buffer):
+                yield view[:start]
+                start = 0
+            start += self._pack(buffer[start:], *self.records.popleft())
+        self.copied.set()
+        yield view[:start]
+
+    def _pack(self, room: Buffer, content: Content, edges: list[int]) -> int:
+        view, data, end = room.data, len(content.head), len(content.head) + content.size
+        view[:data] = content.head
+        content.fill(room[data:end])
+        view[end : edges[-1]] = content.tail.ljust(edges[-1] - end, b"\0")
+        self.checksums += [checksum(view[start:stop]) for start, stop in pairwise(edges)]
+        return edges[-1]
 
 
 class FileWriter:
@@ -36,28 +77,38 @@ class FileWriter:
         self._budget, self._advance = budget, advance
         self._pool = BufferPool(budget.pool_bytes, allocate)
         self._workers = ThreadPoolExecutor(budget.threads, "xla_dcp-write")
-        self._running: dict[int, tuple[Future[list[int]], int]] = {}
-        self._sums: dict[int, list[int]] = {}
-        self._buffer: Buffer | None = None
-        self._edges, self._data_bytes = [0], 0
+        self._open = _File()
+        self._closed: list[_File] = []
+        self._running: dict[Future[None], _File] = {}
+        self._fetches: deque[tuple[int, list[_File]]] = deque()
 
-    def add(self, entry: int, box: Box, head: bytes, size: int, tail: bytes, block: int) -> Buffer:
-        """Frame a record, and return the room for its data, to be filled before the next call."""
-        edges = block_edges(len(head), size, len(tail), block)
-        buffer = self._room_for(edges[-1])
-        start = self._edges[-1]
-        data, end = start + len(head), start + edges[-1]
-        view = buffer.data
-        view[start:data] = head
-        view[data + size : end] = tail.ljust(end - data - size, b"\0")
-        self._edges += [start + edge for edge in edges[1:]]
-        self._data_bytes += size
+    def make_room(self, nbytes: int) -> None:
+        """Wait until the caller may hold `nbytes` more, for the records that it adds next."""
+        limit = self._budget.held_bytes - nbytes
+        while self._fetches and sum(held for held, _ in self._fetches) > limit:
+            for file in self._fetches.popleft()[1]:
+                if file is self._open:
+                    self._close_file()
+                file.copied.wait()
+        if nbytes:
+            self._fetches.append((nbytes, []))
+
+    def add(self, entry: int, box: Box, content: Content) -> None:
+        head, tail, block = len(content.head), len(content.tail), content.block_bytes
+        edges, budget = block_edges(head, content.size, tail, block), self._budget
+        if (used := self._open.length) and (
+            used >= budget.file_bytes or used + edges[-1] > budget.max_file_bytes
+        ):
+            self._close_file()
+        file, number = self._open, len(self.files)
         self.chunks.append(
-            WrittenChunk(
-                entry, len(self.files), start, len(edges) - 1, block, len(head), len(tail), box
-            )
+            WrittenChunk(entry, number, file.length, len(edges) - 1, block, head, tail, box)
         )
-        return buffer[data : data + size]
+        file.records.append((content, edges))
+        file.length, file.longest = file.length + edges[-1], max(file.longest, edges[-1])
+        file.data_bytes += content.size
+        if self._fetches and file not in (users := self._fetches[-1][1])[-1:]:
+            users.append(file)
 
     def __enter__(self) -> FileWriter:
         return self
@@ -72,17 +123,18 @@ class FileWriter:
                 finished = True
         finally:
             self._workers.shutdown(cancel_futures=True)
-            self._buffer, self._pool = None, BufferPool(0)
+            self._open.records.clear()
+            self._pool = BufferPool(0)
             if not finished:
                 self._remove_files()
 
     def _finish(self) -> None:
         # A rank with nothing to store writes an empty file, to prove that the storage is shared.
-        if self._buffer is not None or not self.files:
-            self._close_file(self._room_for(0) if self._buffer is None else self._buffer)
+        if self._open.length or not self.files:
+            self._close_file()
         self._collect(wait=True)
         self._store.sync()
-        self.checksums = [value for _, sums in sorted(self._sums.items()) for value in sums]
+        self.checksums = [value for file in self._closed for value in file.checksums]
 
     def _remove_files(self) -> None:
         # In an outage each deletion would use up its retries, so one failure ends the effort.
@@ -91,33 +143,26 @@ class FileWriter:
             delete_files(self._store, names[:1])
             delete_files(self._store, names[1:])
 
-    def _room_for(self, length: int) -> Buffer:
-        if self._buffer is not None:
-            used = self._edges[-1]
-            if used < self._budget.file_bytes and used + length <= self._budget.buffer_bytes:
-                return self._buffer
-            self._close_file(self._buffer)
-        self._buffer = self._pool.take(max(length, self._budget.buffer_bytes))
+    def _close_file(self) -> None:
+        file = self._open
+        held = [self._pool.take(max(file.longest, self._budget.buffer_bytes))]
         self._collect(wait=False)
-        return self._buffer
+        self._open = _File()
+        self._closed.append(file)
+        self.files.append((name := self._name_file(len(self.files)), file.length))
 
-    def _close_file(self, buffer: Buffer) -> None:
-        number = len(self.files)
-        self.files.append((name := self._name_file(number), self._edges[-1]))
-        future = self._workers.submit(self._store_file, name, buffer, self._edges)
-        future.add_done_callback(lambda _, held=[buffer]: self._pool.give_back(held.pop()))  # type: ignore[misc]
-        self._running[number] = (future, self._data_bytes)
-        self._buffer, self._edges, self._data_bytes = None, [0], 0
+        def release(_: object) -> None:
+            file.records.clear()
+            file.copied.set()
+            self._pool.give_back(held.pop())
 
-    def _store_file(self, name: str, buffer: Buffer, edges: list[int]) -> list[int]:
-        view = buffer.data
-        sums = [checksum(view[start:stop]) for start, stop in pairwise(edges)]
-        self._store.write(name, view[: edges[-1]])
-        return sums
+        parts = file.parts(held[0], self._budget.part_bytes)
+        future = self._workers.submit(self._store.write_parts, name, parts)
+        future.add_done_callback(release)
+        self._running[future] = file
 
     def _collect(self, *, wait: bool) -> None:
-        for number, (future, data_bytes) in list(self._running.items()):
+        for future in list(self._running):
             if wait or future.done():
-                self._sums[number] = future.result()
-                del self._running[number]
-                self._advance(data_bytes)
+                future.result()
+                self._advance(self._running.pop(future).data_bytes)
