@@ -13,6 +13,7 @@ from pathlib import Path
 from scripts.environments import ROOT, TORCH, prepare, variables
 
 OURS, PEER = "xla_dcp", "peer"
+ALLOCATORS = ("returning", "default malloc")
 ENVIRONMENTS = {
     "on_xla": ("benchmark-xla", TORCH["xla"], ["transformers", "matplotlib"]),
     "on_dtensor": ("benchmark-plain", TORCH["plain"], ["torch-checkpointing"]),
@@ -39,10 +40,10 @@ def suites(tmpfs, disk, endpoint):
         "idle": [("on_dtensor.idle_step", OURS, tmpfs)],
         "dtensor": [("on_dtensor.dtensor", name, tmpfs) for name in ranks],
         "memory": [
-            ("on_xla.memory", OURS, tmpfs, 32, 20),
-            ("on_xla.memory", OURS, tmpfs, 320, 1),
+            *(("on_xla.memory", name, tmpfs, 32, 20) for name in ALLOCATORS),
+            *(("on_xla.memory", name, tmpfs, 320, 1) for name in ALLOCATORS),
             ("on_xla.prepare_gpt2", OURS, tmpfs),
-            ("on_xla.meta_restore", OURS, tmpfs),
+            *(("on_xla.meta_restore", name, tmpfs) for name in ALLOCATORS),
         ],
         "columns": [("at_scale.columns", OURS, tmpfs)],
         "scale": [("at_scale.scale", OURS, tmpfs, hosts) for hosts in (16, 256, 2048)],

@@ -1,5 +1,6 @@
 """The cases on eight XLA devices. Each function runs in a process of its own."""
 
+import ctypes
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,8 @@ from torch_xla.experimental import distributed_checkpoint as peer
 import xla_dcp
 from scripts.benchmark import workloads
 from scripts.benchmark.workloads import MIB, emptied, repeats, shapes_of, timed, values
+
+_M_MMAP_THRESHOLD = -3
 
 xr.use_spmd()
 ROWS = Mesh(np.arange(8), (8, 1), ("a", "b"))
@@ -143,7 +146,8 @@ def bucket(contender, endpoint):
         baseline = workloads.reset_peak()
         with timed(results, f"bucket save{variant}"):
             save(state, uri)
-        results[f"bucket memory{variant}"] = [workloads.peak_above(baseline)]
+        # Later variants reuse what malloc has kept from the first.
+        results.setdefault("bucket memory", [workloads.peak_above(baseline)])
     target = sharded(shapes_of("large"), ROWS, filled=False)
     with timed(results, "bucket load"):
         load(contender, target, uri, options)
@@ -174,8 +178,18 @@ def pause(contender, tmpfs):
     return results
 
 
-def memory(_, tmpfs, tensors, rounds):
+def set_allocator(name):
+    """A CPU device's memory comes from malloc, which keeps the buffers that an upload replaces.
+
+    A real device's is not in host memory at all. Giving large blocks back at once comes closest.
+    """
+    if name == "returning":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 << 10)
+
+
+def memory(allocator, tmpfs, tensors, rounds):
     """On CPU devices the state itself is in host memory, so it is part of the baseline."""
+    set_allocator(allocator)
     state = sharded({f"t{number}": (2048, 2048) for number in range(tensors)}, ROWS)
     xla_dcp.save({"warm": torch.ones(1)}, emptied(tmpfs))
     baseline, results = workloads.reset_peak(), {}
@@ -196,9 +210,10 @@ def prepare_gpt2(_, tmpfs):
     return {}
 
 
-def meta_restore(_, tmpfs):
+def meta_restore(allocator, tmpfs):
     from transformers import GPT2Config, GPT2Model
 
+    set_allocator(allocator)
     with torch.device("meta"):
         model = GPT2Model(GPT2Config())
     sharded({"warm": (8, 8)}, GRID)

@@ -25,6 +25,8 @@ from xla_dcp.stores.base import (
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
+# Copies from the page cache are bound by the cores, and more threads only fight for the GIL.
+_THREADS = min(max(os.cpu_count() or 1, 2), 8)
 
 
 class _SourceFailed(Exception):
@@ -32,7 +34,7 @@ class _SourceFailed(Exception):
 
 
 class LocalStore(Store):
-    tuning = Tuning(threads=4, request_bytes=4 << 20, gap_bytes=64 << 10, takes_parts=True)
+    tuning = Tuning(threads=_THREADS, request_bytes=4 << 20, gap_bytes=64 << 10, takes_parts=True)
 
     def __init__(self, path: str) -> None:
         self.path = path

@@ -9,6 +9,7 @@ from xla_dcp.stores.base import Tuning
 DEFAULT_MEMORY_LIMIT = 512 << 20
 MIN_MEMORY_LIMIT = 8 << 20
 _MIB = 1 << 20
+_SYNCING_THREADS = 4  # On a disk, so many more writers keep the cores busy during the fsyncs.
 _CLIENT_BYTES = 640 << 10  # Measured for gcsfs and s3fs, for each request however short.
 
 
@@ -40,7 +41,8 @@ class WriteBudget:
 
     @classmethod
     def divide(cls, limit: int, threads: int | None, tuning: Tuning, total: int) -> WriteBudget:
-        limit, threads = max(limit, MIN_MEMORY_LIMIT), threads or tuning.threads
+        limit = max(limit, MIN_MEMORY_LIMIT)
+        threads = threads or tuning.threads + _SYNCING_THREADS * tuning.takes_parts
         max_file_bytes = _clamp(limit // 32, _MIB, 256 * _MIB)
         chunk_bytes = min(4 * _MIB, max_file_bytes // 2)
         if tuning.takes_parts:
