@@ -5,7 +5,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from scripts.benchmark.workloads import emptied, repeats, shapes_of, timed, values
+from scripts.benchmark.workloads import REPEATS, emptied, repeats, shapes_of, timed, values
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -27,7 +27,7 @@ def local(_, tmpfs, workload):
         checkpointer = ocp.Checkpointer(
             ocp.StandardCheckpointHandler() if compress else _uncompressed()
         )
-        for keep in repeats(2):
+        for keep in repeats(REPEATS[workload]):
             emptied(tmpfs)
             with timed(results, f"save {workload}{variant}", keep):
                 checkpointer.save(tmpfs, state)
@@ -36,7 +36,7 @@ def local(_, tmpfs, workload):
                 k: jax.ShapeDtypeStruct(s, np.float32, sharding=_sharding(mesh))
                 for k, s in shapes.items()
             }
-            for keep in repeats(2):
+            for keep in repeats(REPEATS[workload]):
                 with timed(results, f"{name} {workload}{variant}", keep):
                     restored = jax.block_until_ready(_restore(checkpointer, tmpfs, like, compress))
             if not all(np.array_equal(restored[key], state[key]) for key in shapes):

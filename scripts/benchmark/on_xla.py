@@ -17,7 +17,7 @@ from torch_xla.experimental import distributed_checkpoint as peer
 
 import xla_dcp
 from scripts.benchmark import workloads
-from scripts.benchmark.workloads import MIB, emptied, repeats, shapes_of, timed, values
+from scripts.benchmark.workloads import MIB, REPEATS, emptied, repeats, shapes_of, timed, values
 
 _M_MMAP_THRESHOLD = -3
 
@@ -89,7 +89,7 @@ def load(contender, state, uri, options=None):
 
 
 def local(contender, tmpfs, workload):
-    results, shapes, count = {}, shapes_of(workload), 1 if workload == "gpt2" else 3
+    results, shapes, count = {}, shapes_of(workload), REPEATS[workload]
     state = sharded(shapes, ROWS)
     for variant, save in savers(contender).items():
         for keep in repeats(count):

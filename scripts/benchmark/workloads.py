@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 MIB = 1 << 20
+REPEATS = {"large": 3, "small": 1, "gpt2": 1}
 
 
 def gpt2_shapes():
