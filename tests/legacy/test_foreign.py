@@ -28,6 +28,8 @@ def _tar(stream):
 
 
 def _torchscript(stream):
+    if not hasattr(torch.jit, "save"):
+        pytest.skip("this torch no longer writes TorchScript")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It is deprecated.
         torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), stream)

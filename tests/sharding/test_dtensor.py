@@ -110,7 +110,15 @@ def _step(model, optimizer):
     optimizer.zero_grad()
     model(torch.ones(4, 6)).square().sum().backward()
     optimizer.step()
-    return {key: value.full_tensor() for key, value in model.state_dict().items()}
+    return _gathered(model, optimizer)
+
+
+def _gathered(model, optimizer):
+    return {
+        key: [t.detach().full_tensor().clone() for t in (p, own["exp_avg"], own["exp_avg_sq"])]
+        for key, p in model.named_parameters()
+        for own in [optimizer.state[p]]
+    }
 
 
 def _train_in_two_dimensions(rank, route, uri):
@@ -126,16 +134,16 @@ def _resume(rank, uri, device, tensor_parallel):
     xla_dcp.restore({"model": model, "optimizer": optimizer}, uri)
     assert [parameter.placements for parameter in model.parameters()] == placements
     assert [optimizer.state[p]["exp_avg"].placements for p in model.parameters()] == placements
-    return _step(model, optimizer)
+    return _gathered(model, optimizer), _step(model, optimizer)
 
 
 @pytest.mark.parametrize("route", ROUTES[::2])
 def test_fsdp2_with_tensor_parallelism(workers, tmp_path, route):
     saved, following = workers.run(4, _train_in_two_dimensions, route, tmp_path)[0]
-    assert_same(dict(xla_dcp.load(tmp_path)["model"]), saved)
+    assert_same(dict(xla_dcp.load(tmp_path)["model"]), {k: t[0] for k, t in saved.items()})
     for device in ("cpu", "meta"):
-        assert_same(workers.run(4, _resume, tmp_path, device, True)[0], following)
-    torch.testing.assert_close(workers.run(3, _resume, tmp_path, "meta", False)[0], following)
+        assert_same(workers.run(4, _resume, tmp_path, device, True)[0], (saved, following))
+    assert_same(workers.run(3, _resume, tmp_path, "meta", False)[0][0], saved)
 
 
 def _meta_onto_a_mesh(rank, uri):

@@ -62,7 +62,9 @@ def test_four_hosts_save_and_two_three_or_one_restore(workers, tmp_path, route, 
 @pytest.mark.parametrize("route", ROUTES[::2])
 def test_the_same_through_a_bucket_that_fails_now_and_then(workers, gcs, route):
     gcs.server.inject(0.1, seed=1)
-    check_pod(workers, route, gcs.uri, gcs.options, 3)
+    # An injected stall must end long before the retries do.
+    limits = {"xla_dcp_stall_seconds": 2, "xla_dcp_retry_seconds": 60}
+    check_pod(workers, route, gcs.uri, gcs.options | limits, 3)
 
 
 def _layers():

@@ -112,6 +112,7 @@ def test_one_huge_tensor_goes_up_and_comes_down_several_requests_at_once(gcs):
 
 @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 @pytest.mark.filterwarnings("ignore:Sending a large body")
+@pytest.mark.filterwarnings("ignore:fsync not supported")
 def test_a_stock_checkpoint_is_read_concurrently(gcs):
     state = {"model": make_state(0, tensors=8, length=MIB)["model"]}
     dcp.save(state, storage_writer=FsspecWriter(gcs.uri, **gcs.fsspec_options))
@@ -122,6 +123,7 @@ def test_a_stock_checkpoint_is_read_concurrently(gcs):
     assert downloads.is_set()
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 def test_the_stock_reader_reads_ours(gcs):
     save(make_state(0), gcs)
     target = make_state(1)
