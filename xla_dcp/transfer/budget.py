@@ -51,7 +51,7 @@ class WriteBudget:
             room, held_bytes = limit // 4, limit // 2
         else:
             buffer_bytes = part_bytes = max_file_bytes
-            room, held_bytes = limit * 3 // 4, limit * 3 // 16
+            room, held_bytes = limit * 3 // 4, limit // 16
         pool_bytes = _pool_bytes(room, buffer_bytes, tuning.write_copies)
         return cls(
             threads=threads,

@@ -1,10 +1,10 @@
-"""Laying records out in files, each of which a worker fills, checksums and stores."""
+"""Laying records out in files, which are filled, checksummed and stored in parallel."""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
@@ -29,7 +29,7 @@ class Content(NamedTuple):
     tail: bytes
     block_bytes: int
     fill: Callable[[Buffer], None]
-    """Writes the data. It runs on a worker."""
+    """Writes the data. It runs later, perhaps on a worker."""
 
 
 class _File:
@@ -156,7 +156,10 @@ class FileWriter:
             file.copied.set()
             self._pool.give_back(held.pop())
 
-        parts = file.parts(held[0], self._budget.part_bytes)
+        parts: Iterable[memoryview] = file.parts(held[0], self._budget.part_bytes)
+        if not self._store.tuning.takes_parts:
+            # Shards that dozens of uploaders free, in any order, would fragment malloc's heap.
+            parts = list(parts)
         future = self._workers.submit(self._store.write_parts, name, parts)
         future.add_done_callback(release)
         self._running[future] = file
