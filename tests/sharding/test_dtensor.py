@@ -143,7 +143,12 @@ def test_fsdp2_with_tensor_parallelism(workers, tmp_path, route):
     assert_same(dict(xla_dcp.load(tmp_path)["model"]), {k: t[0] for k, t in saved.items()})
     for device in ("cpu", "meta"):
         assert_same(workers.run(4, _resume, tmp_path, device, True)[0], (saved, following))
-    assert_same(workers.run(3, _resume, tmp_path, "meta", False)[0][0], saved)
+    restored, stepped = workers.run(3, _resume, tmp_path, "meta", False)[0]
+    assert_same(restored, saved)
+    # On torch 2.8, FSDP2's gradients over gloo grow with the number of ranks.
+    if torch.__version__ >= "2.9":
+        for key, (weight, *_) in stepped.items():
+            torch.testing.assert_close(weight, following[key][0])
 
 
 def _meta_onto_a_mesh(rank, uri):
