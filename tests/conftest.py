@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
+from more_itertools import partition
 
 from tests.support.workers import Workers, start_xla
 
@@ -32,6 +33,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests, and no others")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("slow")
+    others, chosen = partition(lambda item: bool(item.get_closest_marker("slow")) == wanted, items)
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = chosen
 
 
 def pytest_collection_finish(session):

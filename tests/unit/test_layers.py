@@ -22,7 +22,7 @@ LAYERS = [
     {"tier"},
     {"manager"},
     {"tools", "integrations"},
-    {"cli", "lightning"},
+    {"cli", "hf", "lightning", "torchtitan"},
     {"__init__", "__main__"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}

@@ -1,0 +1,1 @@
+"""Hugging Face transformers. Install it with the `hf` extra."""
