@@ -1,1 +1,19 @@
 """Hugging Face transformers. Install it with the `hf` extra."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+# Imported on first use, since transformers' Trainer alone takes seconds to import.
+_LAZY: dict[str, str] = {}
+
+__all__: list[str] = []
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'xla_dcp.hf' has no attribute {name!r}")
+        return getattr(import_module(f"xla_dcp.hf.{_LAZY[name]}"), name)
+
+    def __dir__():
+        return __all__
