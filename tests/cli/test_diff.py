@@ -8,6 +8,7 @@ import torch
 import xla_dcp
 from tests.cli.files import Custom, flip_inside, stock_save
 from tests.support.tensors import noise
+from xla_dcp.tools.diff import are_same
 
 
 @pytest.fixture
@@ -117,3 +118,12 @@ def test_damage_is_not_taken_for_a_difference(cli, saved, state, tmp_path):
     xla_dcp.save(state, tmp_path / "other")
     flip_inside(saved, state["model"]["up.weight"])
     cli("diff", tmp_path / "other", saved).refused("model.up.weight", status=1)
+
+
+def test_values_that_cannot_be_saved_again_are_still_compared():
+    def two_views(fill):
+        floats = torch.full((4,), fill)
+        return argparse.Namespace(floats=floats, bits=floats.view(torch.int32))
+
+    assert are_same(two_views(1.0), two_views(1.0))
+    assert not are_same(two_views(1.0), two_views(2.0))

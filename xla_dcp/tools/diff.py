@@ -4,6 +4,7 @@ import dataclasses
 import reprlib
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -218,8 +219,10 @@ def are_same(a: Any, b: Any) -> bool:
         return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
     if isinstance(a, set | frozenset | str | bytes | int):
         return bool(a == b)
-    if encode_value(a) == encode_value(b):
-        return True
+    # A file can hold what torch.save refuses to write, such as one storage under two dtypes.
+    with suppress(RuntimeError):
+        if encode_value(a) == encode_value(b):
+            return True
     # Pickles also differ by which parts happen to be one object, so look at what they are made of.
     try:
         return are_same(_reduced(a), _reduced(b))
