@@ -81,13 +81,11 @@ def draw(results, path):
     rows = list(compared(results))[::-1]
     figure, axes = pyplot.subplots(figsize=(9, 0.3 * len(rows) + 1), layout="constrained")
     ratios = [row[4] for row in rows]
-    colours = ["#c0504d" if row[5] and row[4] < row[5] else "#2f6f9f" for row in rows]
+    colours = ["#c0504d" if ratio < 1 else "#2f6f9f" for ratio in ratios]
     bars = axes.barh([f"{row[0]} ({row[1]})" for row in rows], ratios, color=colours, log=True)
     axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(
-        xlabel="times as fast as the rival (red: short of the target)", xlim=(0.3, 2 * max(ratios))
-    )
+    axes.set(xlabel="times as fast as the rival (red: slower)", xlim=(0.3, 2 * max(ratios)))
     axes.margins(y=0.01)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
