@@ -1,6 +1,9 @@
-"""The manual's Python examples run, page by page, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and it quotes the code truly."""
 
+import ast
+import dataclasses
 import importlib.util
+import inspect
 import re
 import subprocess
 import sys
@@ -8,9 +11,16 @@ from pathlib import Path
 
 import pytest
 
+import xla_dcp
+from xla_dcp.options import size_in_bytes
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run -->\s*)?```python\n(.*?)```", re.DOTALL)
+API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+# The other classes' methods are hooks that only torch calls.
+WITH_MEMBERS = (xla_dcp.CheckpointManager, xla_dcp.Run)
+GROUPS = {"ranks": "Rank", **{g: g.title() for g in ("storage", "writing", "reading", "matching")}}
 
 
 def examples(page):
@@ -20,7 +30,11 @@ def examples(page):
     return blocks
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def name_of(page):
+    return page.name if page.parent.name != "examples" else "examples"
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name_of)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.delenv("XLA_USE_SPMD", raising=False)
@@ -30,7 +44,17 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_readme_resumes_when_it_is_run_again_as_pasted(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        exec(examples(ROOT / "README.md")[0], {})
+    assert capsys.readouterr().out.splitlines() == [
+        "resumed from 0 and now has the steps [100, 200, 300]",
+        "resumed from 300 and now has the steps [400, 500, 600]",
+    ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_blocks_compile_and_links_lead_somewhere(page):
     text = page.read_text()
     for _, code in BLOCK.findall(text):
@@ -41,3 +65,79 @@ def test_blocks_compile_and_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def public_calls():
+    """Each public function, constructor and method, by name."""
+    calls = {name: getattr(xla_dcp, name) for name in xla_dcp.__all__}
+    for cls in WITH_MEMBERS:
+        calls |= {f"{cls.__name__}.{k}": v for k, v in vars(cls).items() if not k.startswith("_")}
+    return {
+        name: call.fget if isinstance(call, property) else call
+        for name, call in calls.items()
+        if not (inspect.isclass(call) and issubclass(call, BaseException))
+    }
+
+
+def options_of(call):
+    parameters = inspect.signature(call).parameters.values()
+    return {one.name: one.default for one in parameters if one.default is not one.empty}
+
+
+def options_in(text):
+    """The `(name, default)` of each `name=default` in the text's code spans."""
+    code = "\n".join(re.findall(r"`([^`]+)`", text))
+    for name, default in re.findall(r"""(\w+)=("[^"]*"|\(\)|[\w.-]+)""", code):
+        value = ast.literal_eval(default)
+        yield name, size_in_bytes(value) if name == "memory_limit" else value
+
+
+@pytest.mark.parametrize("name", public_calls())
+def test_the_api_page_has_each_call_with_its_options_and_their_defaults(name):
+    """To pass, write `option=default` in backticks, anywhere on the page."""
+    call = public_calls()[name]
+    assert re.search(rf"`(xla_dcp\.)?{name.rpartition('.')[2]}[`(]", API)
+    if name in ("Stats", "RestoreReport"):
+        assert [one.name for one in dataclasses.fields(call) if f"`{one.name}`" not in API] == []
+    elif not dataclasses.is_dataclass(call):
+        documented = list(options_in(API))
+        if name == "CheckpointManager.restore":
+            documented.append(("memory_limit", None))  # The page says that it is the manager's.
+        assert [option for option in options_of(call).items() if option not in documented] == []
+
+
+def listed_under(heading):
+    """The names in the first column of the first table after the heading."""
+    table = re.search(rf"^#+ {heading}\n.*?\n(\|.*?)\n\n", API, re.S | re.M)[1]
+    return set(re.findall(r"`(\w+)=", " ".join(row.split("|")[1] for row in table.splitlines())))
+
+
+def test_the_api_page_gives_each_call_exactly_the_options_that_it_takes():
+    table = API.partition("| call | groups that it takes |")[2].partition("\n\n")[0]
+    rows = re.findall(r"^\| (`.*`) \| (.*) \|$", table, re.M)
+    assert len(rows) >= 6
+    for names, groups in rows:
+        listed = set(re.findall(r"`(\w+)`", groups))
+        for group in GROUPS.keys() & groups.split(", "):
+            listed |= listed_under(f"{GROUPS[group]} options")
+        for name in re.findall(r"`(\w+)`", names):
+            own = listed_under(f"`{name}`") if name == "CheckpointManager" else set()
+            assert listed | own == options_of(getattr(xla_dcp, name)).keys() - {"uri"}, name
+
+
+def messages_in_the_source():
+    """All text in the package, with … for what an f-string fills in."""
+    for path in (ROOT / "xla_dcp").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.JoinedStr):
+                yield "".join(v.value if isinstance(v, ast.Constant) else "…" for v in node.values)
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield node.value
+
+
+def test_troubleshooting_quotes_real_messages():
+    page = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
+    quoted = re.findall(r"`([^`]+)`", " ".join(re.findall(r"^\| (`.*?`) \|", page, re.M)))
+    source = "\n".join(messages_in_the_source())
+    assert len(quoted) > 30
+    assert [message for message in quoted if message not in source] == []
