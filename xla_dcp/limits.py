@@ -12,3 +12,5 @@ MAX_BLOCK_BYTES = 16 << 20
 MAX_FRAME_BYTES = 1 << 20
 # Views may share their data, but a checkpoint that declares far more than it holds is damaged.
 MAX_EXPANSION, FREE_EXPANSION_BYTES = 64, 64 << 20
+MAX_LAYOUT_TILES = 4_000_000
+MAX_RULES_BYTES = 16 << 20

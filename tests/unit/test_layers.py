@@ -18,6 +18,7 @@ LAYERS = [
     {"transfer", "foreign"},
     {"tensors"},
     {"state", "ranks"},
+    {"layout"},
     {"saving", "restoring"},
     {"tier"},
     {"manager"},

@@ -23,10 +23,10 @@ def parse_size(text: object) -> int:
     raise click.BadParameter(f"{text!r} is not a size such as 500MB or 2GiB.")
 
 
-def _read(path: str) -> bytes:
+def read_file(path: str, most: int) -> bytes:
     try:
         with Path(path).expanduser().open("rb") as file:
-            return file.read(_MAX_OPTIONS_BYTES)
+            return file.read(most)
     except (OSError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise click.BadParameter(f"cannot read {path!r}: {reason}.") from None
@@ -34,7 +34,7 @@ def _read(path: str) -> bytes:
 
 def _parse_storage(text: str) -> StorageOptions:
     try:
-        options = parse_json(_read(text[1:]) if text.startswith("@") else text)
+        options = parse_json(read_file(text[1:], _MAX_OPTIONS_BYTES) if text[:1] == "@" else text)
     except MalformedError as error:
         raise click.BadParameter(f"not JSON or @FILE: {error}.") from None
     if not isinstance(options, dict):

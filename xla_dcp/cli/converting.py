@@ -4,11 +4,14 @@ from typing import Any, get_args
 
 import click
 
+from xla_dcp import limits
 from xla_dcp.cli import arguments
 from xla_dcp.cli.arguments import Keys, Storage
 from xla_dcp.cli.output import counted, progress_bar, say, say_json, size_text
 from xla_dcp.errors import CheckpointError
 from xla_dcp.format.index import NativeCheckpoint
+from xla_dcp.layout.json_rules import parse_rules
+from xla_dcp.layout.rules import Rule, reverse
 from xla_dcp.options import ReadOptions
 from xla_dcp.restoring.opening import open_checkpoint
 from xla_dcp.tools import convert as converting
@@ -17,12 +20,25 @@ from xla_dcp.tools.selection import Choice
 from xla_dcp.tools.targets import Format, find_target
 
 
+def _read_rules(_: click.Context, __: click.Parameter, path: str | None) -> list[Rule]:
+    if path is None:
+        return []
+    return parse_rules(arguments.read_file(path, limits.MAX_RULES_BYTES + 1), repr(path))
+
+
 @click.command()
 @click.argument("src")
 @click.argument("dst")
 @click.option("--to", type=click.Choice(get_args(Format)), help="The format, whatever DST's name.")
 @arguments.key_option
 @click.option("--exclude", metavar="KEY", multiple=True, help="Like --key, but leaves keys out.")
+@click.option(
+    "--layout",
+    metavar="FILE",
+    callback=_read_rules,
+    help="JSON rules that fuse, split, stack, transpose or resize tensors, before keys are chosen.",
+)
+@click.option("--reverse", is_flag=True, help="Apply the rules of --layout backwards.")
 @click.option("--strip-prefix", metavar="PREFIX", default="", help="Take a dotted prefix off keys.")
 @click.option("--unwrap", is_flag=True, help="Take _orig_module and other wrappers out of keys.")
 @click.option(
@@ -53,7 +69,10 @@ def convert(src: str, dst: str, storage: Storage, as_json: bool, **flags: Any) -
     if shard_bytes and not target.is_sharded:
         raise click.UsageError("--max-shard-size needs a folder as DST, and --to safetensors.")
     choice = Choice(flags["keys"], flags["exclude"], flags["strip_prefix"], flags["unwrap"])
-    how = converting.Conversion(choice, flags["dtype"], shard_bytes, flags["overwrite"])
+    if flags["reverse"] and not flags["layout"]:
+        raise click.UsageError("--reverse needs --layout.")
+    rules = reverse(flags["layout"]) if flags["reverse"] else flags["layout"]
+    how = converting.Conversion(choice, flags["dtype"], shard_bytes, flags["overwrite"], rules)
     source = open_checkpoint(src, for_source, trusted=trusted)
     with progress_bar("converting") as progress:
         options = ReadOptions(

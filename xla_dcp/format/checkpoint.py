@@ -1,7 +1,7 @@
 """What a reader needs from a checkpoint, whichever program wrote it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from xla_dcp.format.chunks import Chunks, File
 from xla_dcp.format.header import Entry, Header
 from xla_dcp.format.tree import Tree, build_tree
 from xla_dcp.geometry.boxes import Box
+from xla_dcp.geometry.mosaics import Mosaic
 from xla_dcp.stores.base import Store
 from xla_dcp.stores.uris import StorageOptions, Uri, open_store, split
 
@@ -39,6 +40,16 @@ class Checkpoint(ABC):
         self.entries = {entry.key: entry for entry in header.entries}
         self.decoded: Mapping[str, Any] = {}
         """Values that came with the index, and so have no chunks. Looking one up may raise."""
+        self.remade: Mapping[str, Mosaic] = {}
+        """The tensors that layout rules have put together."""
+
+    @property
+    def stored(self) -> "Checkpoint":
+        """As it is without layout rules."""
+        return self
+
+    def stored_keys(self, keys: Iterable[str]) -> Iterable[str]:
+        return keys
 
     @abstractmethod
     def locate(self, regions: Sequence[Region]) -> list[Chunks]:

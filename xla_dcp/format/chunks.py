@@ -57,6 +57,10 @@ class Grid:
     tails: Integers
     strides: Integers | None = None
     """In elements. None means row-major."""
+    skips: Integers | None = None
+    """Where a chunk is only part of its record: the elements before its first."""
+    volumes: Integers | None = None
+    """And those of the whole record."""
 
     @classmethod
     def from_rows(cls, rows: Integers) -> Grid:
@@ -78,7 +82,7 @@ class Grid:
         return np.flatnonzero(hit).tolist()
 
     def data_bytes(self, itemsize: int) -> Integers:
-        volumes: Integers = np.prod(self.sizes, axis=1)
+        volumes: Integers = np.prod(self.sizes, axis=1) if self.volumes is None else self.volumes
         return volumes * itemsize
 
     def record_bytes(self, itemsize: int) -> Integers:
@@ -86,6 +90,9 @@ class Grid:
 
     def block_counts(self, itemsize: int) -> Integers:
         return -(-self.data_bytes(itemsize) // self.blocks)
+
+    def checksum_counts(self, itemsize: int) -> Integers:
+        return self.block_counts(itemsize) if self.blocks.any() else self.blocks
 
 
 @dataclass(frozen=True)

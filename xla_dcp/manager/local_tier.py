@@ -244,7 +244,9 @@ class LocalTier:
             (copies := locate(self.folder.child(coming.name), ranks)).require_whole()
             stamp = cast(Stamp, (notes := decode_notes(copies.checkpoint)).local)
             save = partial(upload, copies, attempt, self._upload_options, ranks)
-            saved = store_step(save, self._history, coming.step, notes.metrics, ranks, stamp)
+            saved = store_step(
+                save, self._history, coming.step, notes.metrics, ranks, stamp, notes.layout
+            )
         self._committed(saved, stamp, began, pause)
         return saved.warnings
 

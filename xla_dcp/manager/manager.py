@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from xla_dcp.errors import CheckpointError, warn
+from xla_dcp.layout.rules import Layout
 from xla_dcp.manager.history import History
 from xla_dcp.manager.local_steps import LocalSteps
 from xla_dcp.manager.local_tier import LocalTier, Reach
@@ -39,6 +40,7 @@ from xla_dcp.ranks.calls import Ranks, Timeout, ranks_of
 from xla_dcp.ranks.interrupts import uninterrupted
 from xla_dcp.ranks.save_queue import SAVES
 from xla_dcp.restoring.choosing import Init, Matching
+from xla_dcp.restoring.laying_out import fingerprint
 from xla_dcp.saving.save import Saved, capture_together, last_name
 from xla_dcp.saving.snapshot import snapshot
 from xla_dcp.state.names import Keys, Rename
@@ -219,6 +221,7 @@ class CheckpointManager:
         exclude: Keys = None,
         optional: Keys = None,
         init: Init | None = None,
+        layout: Layout = None,
         read_once: bool | None = None,
         storage_options: StorageOptions = None,
         verify: bool = True,
@@ -231,6 +234,7 @@ class CheckpointManager:
 
         None means that the run has no checkpoints. The options are those of `xla_dcp.restore`.
         `storage_options`, `memory_limit` and `threads` are the manager's unless they are given.
+        `layout` is not applied again to a step that was saved after a restore with those rules.
         """
         self._require_open()
         self._preemption.poll()
@@ -244,12 +248,14 @@ class CheckpointManager:
                 trusted,
                 read_once,
             )
-            matching = Matching(
-                strict, rename, Destination(device, mesh, partition), keys, exclude, optional, init
-            )
+            destination = Destination(device, mesh, partition)
+            matching = Matching(strict, rename, destination, keys, exclude, optional, init, layout)
             step = None if step is None else checked_step(step)
             resumption = Resumption(self._uri, self._history, ranks, step, self._tier)
             found = resumption.run(state, options, matching)
+            # A step that is named in the middle of a job may be read only to be evaluated.
+            if step is None or self._history.layout is None:
+                self._history.layout = fingerprint(matching.rules)
         self._restored_step, self.last_restore = found or (None, None)
         self._preemption.restart_clock()
         self._preemption.poll()
@@ -313,6 +319,7 @@ class CheckpointManager:
         reach: Reach,
     ) -> None:
         began, history, self._restored_step = time.perf_counter(), self._history, None
+        history.layout = history.layout or ""
         blocking, warnings = self._blocking or reach == "last", []
 
         def finish(pause: float | None = None) -> list[str]:

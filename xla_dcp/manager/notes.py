@@ -9,6 +9,7 @@ import msgspec
 import xxhash
 
 from xla_dcp.errors import CheckpointError, MalformedError
+from xla_dcp.format.checkpoint import Checkpoint
 from xla_dcp.format.index import NativeCheckpoint
 
 Identity = tuple[int, str]
@@ -72,6 +73,8 @@ class Notes:
     """The metrics of the checkpoint that it replaced, which hold if it has the same `weights`."""
     weights: str = ""
     local: Stamp | None = None
+    layout: str = ""
+    """A fingerprint of the layout rules that the job restored with. The step needs them no more."""
 
 
 def encode_notes(notes: Notes) -> dict[str, Any]:
@@ -88,6 +91,11 @@ def decode_notes(checkpoint: NativeCheckpoint) -> Notes:
     if notes.carried and notes.weights == weights_digest(checkpoint):
         return replace(notes, metrics=notes.carried | notes.metrics)
     return notes
+
+
+def noted_layout(checkpoint: Checkpoint) -> object:
+    notes = checkpoint.header.notes.get(_KEY)
+    return notes.get("layout") if isinstance(notes, dict) else None
 
 
 def weights_digest(checkpoint: NativeCheckpoint) -> str:

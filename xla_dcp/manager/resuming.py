@@ -21,12 +21,13 @@ from xla_dcp.manager.local_steps import LocalSteps
 from xla_dcp.manager.local_tier import LocalTier
 from xla_dcp.manager.marks import FOLDER as MARKS
 from xla_dcp.manager.marks import read_marks
-from xla_dcp.manager.notes import Identity
+from xla_dcp.manager.notes import Identity, noted_layout
 from xla_dcp.manager.steps import StepInfo, look_at, no_such_step, step_numbers, step_uri
 from xla_dcp.manager.traces import AFRESH, require_fresh_run
 from xla_dcp.options import ReadOptions
 from xla_dcp.ranks.calls import Ranks
 from xla_dcp.restoring.choosing import Matching
+from xla_dcp.restoring.laying_out import fingerprint
 from xla_dcp.restoring.reading import Reading
 from xla_dcp.restoring.restore import open_reading, run_restore
 from xla_dcp.stats import RestoreReport
@@ -43,6 +44,15 @@ class _Choice(NamedTuple):
     step: int | None
     warning: str | None = None
     looks_damaged: bool = False
+
+
+def _restore(
+    state: Any, matching: Matching, ranks: Ranks, began: float, changed: set[str], reading: Reading
+) -> RestoreReport:
+    # One script is restarted many times, and a square that is transposed twice would still fit.
+    if matching.rules and noted_layout(reading.checkpoint) == fingerprint(matching.rules):
+        matching = replace(matching, layout=None)
+    return run_restore(state, reading, matching, ranks, began, changed)
 
 
 class Resumption:
@@ -68,9 +78,7 @@ class Resumption:
             step, copies, looks_damaged = self._agree_on_step(problem)
             if step is None:
                 break
-            restore = partial(
-                run_restore, state, matching=matching, ranks=ranks, began=began, changed=changed
-            )
+            restore = partial(_restore, state, matching, ranks, began, changed)
             try:
                 with ranks.together():
                     report = self._read(restore, step, copies, options)

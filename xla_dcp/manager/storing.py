@@ -35,14 +35,20 @@ def store_step(
     metrics: dict[str, float],
     ranks: Ranks,
     stamp: Stamp | None,
+    layout: str | None = None,
 ) -> Saved:
-    """`save` gets the step's folder and, on the first rank, its notes."""
+    """`save` gets the step's folder and, on the first rank, its notes.
+
+    `layout` is for an upload, whose step an earlier job may have saved.
+    """
     notes, saved = None, None
     with history.pruner.claim(step, wait=True):
         try:
             with ranks.together():
                 notes, warnings = history.prepare(step, metrics) if ranks.is_first else (None, [])
                 warnings = ranks.broadcast(warnings)
+                if notes and layout is not None:
+                    notes = replace(notes, layout=layout)
                 encoded = encode_notes(replace(notes, local=stamp)) if notes else None
                 saved = save(history.store.child(str(step)), encoded)
         finally:

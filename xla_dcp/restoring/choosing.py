@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from xla_dcp.errors import CheckpointError
+from xla_dcp.layout.rules import Layout, rules_of
 from xla_dcp.state.names import KeyFinder, Keys, Rename, prefixes
 from xla_dcp.tensors.adapters import Destination
 
@@ -21,8 +22,10 @@ class Matching:
     exclude: Keys = None
     optional: Keys = None
     init: Init | None = None
+    layout: Layout = None
 
     def __post_init__(self) -> None:
+        self.layout = self.rules = rules_of(self.layout)
         if self.init is not None and not callable(self.init):
             raise CheckpointError("init= takes a function of a key and a meta tensor")
         # A manager may try several steps.

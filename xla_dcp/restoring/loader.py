@@ -58,9 +58,9 @@ class Loader:
         self._placements: dict[Target, Placement] = {}
         self._new: dict[str, dict[tuple[bool, bool], Later]] = {}
 
-    def into(self, entry: Entry, target: Target) -> None:
+    def into(self, entry: Entry, target: Target, *, keeps_padding: bool = False) -> None:
         self.keys.add(entry.key)
-        self._reads.append(self.read_of(entry, target))
+        self._reads.append(self.read_of(entry, target)._replace(keeps_padding=keeps_padding))
 
     def read_of(self, entry: Entry, target: Target) -> Read:
         if (stored := self.reading.checkpoint.entries[entry.key]).shape != entry.shape:
@@ -169,12 +169,12 @@ class Loader:
         """Decode the values, and find what can be wrong with the tensors' reads."""
         self._reads = self.reading.without_repeats(self._reads)
         try:
-            self.reading.plan((entry, target.boxes) for entry, target in self._reads)
+            self.reading.plan((entry, target.boxes) for entry, target, _ in self._reads)
         except PickledSubclassError:
             # Only the records tell, and looking at them one key at a time is slow.
-            self._reads = [read for read in self._reads if not self._unpickle(*read)]
-            self.reading.plan((entry, target.boxes) for entry, target in self._reads)
-        for entry, target in self._reads:
+            self._reads = [read for read in self._reads if not self._unpickle(*read[:2])]
+            self.reading.plan((entry, target.boxes) for entry, target, _ in self._reads)
+        for entry, target, _ in self._reads:
             if may_lose_integers(torch_dtype(entry.dtype), target):
                 self._require_exact_integers(entry, target)
         wanted = [(key, rank) for key in self._wanted_values for rank in self._ranks_to_read(key)]
@@ -201,7 +201,7 @@ class Loader:
         for read in self._reads:
             entry, target = read.entry, read.target
             if may_overflow(torch_dtype(entry.dtype), target.dtype):
-                read = Read(entry, watch := OverflowWatch(target))
+                read = read._replace(target=(watch := OverflowWatch(target)))
                 watch.lost = lost.setdefault(entry.key, [])
             reads.append(read)
         self.reading.read(reads, ranks=ranks)

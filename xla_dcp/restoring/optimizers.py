@@ -11,6 +11,7 @@ import torch
 
 from xla_dcp import torch_private
 from xla_dcp.errors import CorruptCheckpointError, warn
+from xla_dcp.format.checkpoint import Checkpoint
 from xla_dcp.format.tree import Tree
 from xla_dcp.restoring.ledger import Ledger
 from xla_dcp.restoring.loader import ON_CPU, Later, Loader
@@ -36,6 +37,13 @@ class _Pairing(NamedTuple):
 
 def is_saved_optimizer(tree: Tree | None) -> bool:
     return tree is not None and "param_groups" in tree.children
+
+
+def named_optimizers(checkpoint: Checkpoint) -> dict[str, Named]:
+    try:
+        return msgspec.convert(checkpoint.header.notes.get(NOTES_KEY, {}), dict[str, Named])
+    except msgspec.ValidationError as error:
+        raise CorruptCheckpointError(f"{checkpoint.uri} has malformed notes: {error}") from None
 
 
 class OptimizerPlanner:
@@ -222,11 +230,7 @@ class OptimizerPlanner:
 
     @cached_property
     def _named(self) -> dict[str, Named]:
-        checkpoint = self._loader.reading.checkpoint
-        try:
-            return msgspec.convert(checkpoint.header.notes.get(NOTES_KEY, {}), dict[str, Named])
-        except msgspec.ValidationError as error:
-            raise CorruptCheckpointError(f"{checkpoint.uri} has malformed notes: {error}") from None
+        return named_optimizers(self._loader.reading.checkpoint)
 
     def _live(self, optimizer: Any) -> Iterator[LiveParameter]:
         for place, group in enumerate(optimizer.param_groups):

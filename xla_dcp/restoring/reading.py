@@ -19,6 +19,7 @@ from xla_dcp.geometry.cutting import cut_into_bands
 from xla_dcp.options import Meter, ReadOptions
 from xla_dcp.pickles.sizes import is_plausible
 from xla_dcp.ranks.calls import Ranks, has_process_group
+from xla_dcp.restoring.padding import Zeroed
 from xla_dcp.restoring.sharing import sharing_reads
 from xla_dcp.stores.base import StorageError, Store, Tuning
 from xla_dcp.tensors.base import Target
@@ -41,6 +42,8 @@ _FEW_FILES = 3
 class Read(NamedTuple):
     entry: Entry
     target: Target
+    keeps_padding: bool = False
+    """Otherwise what a layout rule has added to the tensor becomes zero."""
 
 
 class Reading:
@@ -58,9 +61,13 @@ class Reading:
         self._checked: set[str] = set()
         self._order = {key: number for number, key in enumerate(checkpoint.entries)}
 
+    def of(self, checkpoint: Checkpoint) -> "Reading":
+        """For another view of the same files."""
+        return Reading(checkpoint, self.options, self._source)
+
     def check_files(self, keys: Iterable[str]) -> None:
         """Raise unless every file that these keys need is there, and long enough."""
-        checkpoint = self.checkpoint
+        checkpoint, keys = self.checkpoint.stored, self.checkpoint.stored_keys(keys)
         entries = [checkpoint.entries[key] for key in keys if key not in self._checked]
         stored = list(filter(checkpoint.has_chunks, entries))
         with self.watching():
@@ -74,7 +81,7 @@ class Reading:
 
     def skip_file_checks(self) -> None:
         """The coordinator has made them for every rank."""
-        self._checked.update(self.checkpoint.entries)
+        self._checked.update(self.checkpoint.stored.entries)
 
     def plan(self, regions: Iterable[Region]) -> None:
         """Work out the reads, which finds any fault in the index before a target is changed."""
@@ -90,7 +97,7 @@ class Reading:
         pinned = any(request.target.pinned for request in requests)
         uploads = any(request.target.staging_bytes for request in requests)
         self._prepare(requests)
-        wanted = [self._located[e.key, t.boxes] for e, t in requests if t.boxes]
+        wanted = [self._located[e.key, t.boxes] for e, t, _ in requests if t.boxes]
         with (
             sharing_reads(ranks, self.checkpoint, wanted, self.budget, self.options) as sharing,
             self.pipeline(pinned) as pipeline,
@@ -111,7 +118,7 @@ class Reading:
 
     def _prepare(self, requests: Sequence[Read]) -> None:
         self.check_files(request.entry.key for request in requests)
-        self.plan((entry, target.boxes) for entry, target in requests)
+        self.plan((entry, target.boxes) for entry, target, _ in requests)
 
     def _run(
         self, pipeline: Pipeline, requests: Sequence[Read], metered: bool, sharing: Sharing | None
@@ -120,7 +127,11 @@ class Reading:
         # that order too, and XLA hosts must make their tensors in one order to compile alike.
         reads = sorted(requests, key=lambda request: self._order[request.entry.key])
         advance = self.meter.advance if metered else lambda _: None
-        pipeline.run(reads, self._located, advance, sharing)
+        pipeline.run([self._padded(*read) for read in reads], self._located, advance, sharing)
+
+    def _padded(self, entry: Entry, target: Target, keeps: bool) -> tuple[Entry, Target]:
+        mosaic = None if keeps else self.checkpoint.remade.get(entry.key)
+        return entry, Zeroed(target, gaps) if mosaic and (gaps := mosaic.padding) else target
 
     def tensors(self, wanted: Sequence[tuple[Entry, Box]], *, metered: bool = False) -> list[Any]:
         """Boxes of entries, as CPU tensors."""

@@ -10,11 +10,13 @@ import torch
 import torch.distributed as dist
 
 from xla_dcp.format.checkpoint import ReplacedError
+from xla_dcp.layout.rules import Layout, rules_of
 from xla_dcp.options import DEFAULT_MEMORY_LIMIT, Progress, ReadOptions, bytes_of
 from xla_dcp.ranks.calls import Ranks, Timeout, has_process_group, ranks_of
 from xla_dcp.ranks.interrupts import uninterrupted
 from xla_dcp.restoring.agreeing import agree
 from xla_dcp.restoring.choosing import Init, Matching
+from xla_dcp.restoring.laying_out import lay_out, shapes_on_all_ranks
 from xla_dcp.restoring.loader import Loader
 from xla_dcp.restoring.matching import RestorePlan, walk_to_restore
 from xla_dcp.restoring.opening import open_checkpoint
@@ -41,6 +43,7 @@ def restore(
     exclude: Keys = None,
     optional: Keys = None,
     init: Init | None = None,
+    layout: Layout = None,
     read_once: bool | None = None,
     process_group: dist.ProcessGroup | None = None,
     timeout: Timeout = None,
@@ -71,6 +74,8 @@ def restore(
         optional: These may be missing or unexpected, and all else stays strict.
         init: From a key and a meta tensor to a real tensor or None, for each that would stay on
             meta. The result is placed like any other.
+        layout: Rules from `xla_dcp.layout`, which fuse, split, stack, transpose or resize the saved
+            tensors as they are read, after `rename`.
         read_once: Ranks that want the same bytes read them once, and share them. By default they
             do on a bucket, and not on a disk.
         process_group: Whose ranks take part. By default, all.
@@ -95,9 +100,8 @@ def restore(
         options = ReadOptions(
             storage_options, bytes_of(memory_limit), threads, progress, verify, trusted, read_once
         )
-        matching = Matching(
-            strict, rename, Destination(device, mesh, partition), keys, exclude, optional, init
-        )
+        destination = Destination(device, mesh, partition)
+        matching = Matching(strict, rename, destination, keys, exclude, optional, init, layout)
         return run_restore(state, open_reading(uri, options), matching, ranks, began)
 
 
@@ -105,6 +109,7 @@ def load(
     uri: Uri,
     *,
     keys: Keys = None,
+    layout: Layout = None,
     device: torch.device | str | int = "cpu",
     mesh: Any = None,
     partition: Partition | None = None,
@@ -120,21 +125,26 @@ def load(
         weights = xla_dcp.load("gs://bucket/run/100", keys="model")["model"]
 
     `keys` picks parts: one or a list of dotted prefixes, shell patterns or compiled regular
-    expressions. The tensors go to `device`, or onto `mesh` as `partition` says; "meta" reads no
-    data. The other arguments are those of `restore`.
+    expressions, over the names that `layout` leaves. The tensors go to `device`, or onto `mesh` as
+    `partition` says; "meta" reads no data. The other arguments are those of `restore`.
     """
     began, destination = time.perf_counter(), Destination(device, mesh, partition)
     options = ReadOptions(
         storage_options, bytes_of(memory_limit), threads, progress, verify, trusted
     )
     keys = list(keys) if isinstance(keys, Iterator) else keys
+    rules = rules_of(layout)
     place = (dist.get_rank(), dist.get_world_size()) if has_process_group() else (0, 1)
     for tries_left in reversed(range(_LOAD_TRIES)):
         try:
-            loader = Loader(open_reading(uri, options), *place)
-            checkpoint = loader.reading.checkpoint
+            reading, doubts = open_reading(uri, options), None
+            if rules:
+                reading, _, doubts = lay_out(reading, rules, {})
+            loader, checkpoint = Loader(reading, *place), reading.checkpoint
             selected = select(checkpoint.tree, keys, checkpoint.uri)
             state = loader.subtree(checkpoint.tree, destination, "all", selected)
+            if doubts:
+                doubts.settle(loader.keys, "keys=", by_position=True)
             nbytes = loader.run()
             break
         except ReplacedError:
@@ -158,16 +168,27 @@ def run_restore(
     changed: set[str] | None = None,
 ) -> RestoreReport:
     """Inside a call of `ranks`. `changed` gets the keys that may be overwritten if it fails."""
-    names = SavedNames(reading.checkpoint.tree, matching.rename)
-    loader = Loader(reading, ranks.rank, ranks.size)
+    names, doubts = SavedNames(reading.checkpoint.tree, matching.rename), None
     # Walking, matching and applying may hold collectives, so no rank begins one of them alone.
     with uninterrupted():
-        ranks.check()
+        has_rules = ranks.anyone(bool(matching.rules))
         root = walk_to_restore(state, names)
+        if has_rules:
+            shapes = shapes_on_all_ranks(root, matching.rules, ranks)
+            reading, names, doubts = lay_out(reading, matching.rules, shapes, matching.rename)
         if ranks.size > 1:
             end_step_together(values_in(root), ranks.anyone)
+        loader = Loader(reading, ranks.rank, ranks.size)
         plan = RestorePlan(root, loader, names, matching)
-    verdict = ranks.decide(plan.wanted(), partial(agree, reading=reading, strict=matching.strict))
+    wanted = plan.wanted()
+    if doubts:
+        used = loader.entries.keys() - wanted.differences.unused
+        wanted.differences.faults[:0] = (
+            f"{why}; pass exclude={names.new_name(unit)!r} to start that afresh, or exclude the "
+            "whole optimizer"
+            for unit, why in doubts.faults(used)
+        )
+    verdict = ranks.decide(wanted, partial(agree, reading=reading, strict=matching.strict))
     if changed is not None:
         changed |= plan.tensors.overwritten
     reading.skip_file_checks()

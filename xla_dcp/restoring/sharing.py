@@ -61,7 +61,7 @@ def sharing_reads(
 
 def stripes_of(checkpoint: Checkpoint, ranks: int) -> Stripes:
     sizes = [file.size for file in checkpoint.files]
-    return Stripes(sizes, ranks, is_interleaved=isinstance(checkpoint, NativeCheckpoint))
+    return Stripes(sizes, ranks, is_interleaved=isinstance(checkpoint.stored, NativeCheckpoint))
 
 
 def groups_of(checkpoint: Checkpoint, group_bytes: int) -> dict[str, int]:

@@ -94,12 +94,13 @@ def part_on_meta(tensor: torch.Tensor, placement: Placement) -> Any:
 
 def from_pickles(reading: Reading, entry: Entry, box: Box) -> Any:
     """The part `box` of a subclass that another program stored whole, or None if it is not one."""
-    checkpoint, pieces = reading.checkpoint, []
+    checkpoint, stored, pieces = reading.checkpoint, reading.checkpoint.stored, []
     if entry.kind == "value":
         (value,) = reading.values([(entry, reading.record_box(entry))])
         pieces = [(Box.whole(value.shape), value.detach())] if is_subclass(value) else []
-    elif isinstance(checkpoint, StockCheckpoint) and box.volume:
-        records = checkpoint.pickled_chunks(entry, box)
+    elif isinstance(stored, StockCheckpoint) and box.volume and entry.key not in checkpoint.remade:
+        (key,) = checkpoint.stored_keys([entry.key])
+        records = stored.pickled_chunks(stored.entries[key], box)
         pieces = [(at, reading.decode(record, entry.key).detach()) for at, record in records]
     return joined(pieces, box) if any(at.intersect(box) for at, _ in pieces) else None
 

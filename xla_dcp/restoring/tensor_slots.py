@@ -25,6 +25,7 @@ from xla_dcp.restoring.choosing import Matching
 from xla_dcp.restoring.ledger import Ledger
 from xla_dcp.restoring.loader import ON_CPU, Later, Loader
 from xla_dcp.restoring.ownership import Ownership
+from xla_dcp.restoring.padding import Kept
 from xla_dcp.restoring.subclasses import made_real, part_on_meta, recipe_of
 from xla_dcp.restoring.swapping import Swaps
 from xla_dcp.state.walking import Part
@@ -134,7 +135,7 @@ class TensorSlots:
         if slot.owner or slot.value.requires_grad or local.identity not in self._in_modules:
             return None
         # Other programs' files may not record a tie.
-        is_known = isinstance(self._loader.reading.checkpoint, NativeCheckpoint)
+        is_known = isinstance(self._loader.reading.checkpoint.stored, NativeCheckpoint)
         if not is_known or self.filled[local.identity] == (entry.tied_to or entry.key):
             return None
         with refusing(slot.key, "restored"):
@@ -168,13 +169,25 @@ class TensorSlots:
         with refusing(key, "restored"):
             if not self._must_be_replaced(local, slot.in_module):
                 local.check_writable()
-                self._loader.into(entry, local)
+                self._read(slot, local, entry, local)
                 self.overwritten.add(key)
                 return lambda: tensor
             if self._destination.is_meta:
                 return lambda: tensor
-            self._loader.into(entry, self._new_target(key, local))
+            self._read(slot, local, entry, self._new_target(key, local))
         return self.twin(local, tensor)
+
+    def _read(self, slot: Slot, local: Local, entry: Entry, target: Target) -> None:
+        """What a layout rule has added to the tensor keeps its values, or gets those of `init`."""
+        mosaic, rest = self._loader.reading.checkpoint.remade.get(entry.key), None
+        if mosaic and (gaps := mosaic.padding):
+            rest = local
+            if local.is_meta:
+                data = self._initial(slot.key, local, slot.value)
+                rest = None if data is None else self.adapters.local(data)
+            if rest is not None and (target is not rest or target.staging_bytes):
+                target = Kept(target, gaps, rest)
+        self._loader.into(entry, target, keeps_padding=rest is not None)
 
     def from_value(self, key: str, tensor: torch.Tensor, saved: Any) -> Later | None:
         """For a tensor whose data was saved inside a value. Only a parameter must fit it."""

@@ -38,12 +38,13 @@ def prefixes(key: str) -> Iterator[str]:
 
 
 class SavedNames:
-    def __init__(self, root: Tree, rename: Rename) -> None:
+    def __init__(self, root: Tree, rename: Rename, given: Mapping[str, str] | None = None) -> None:
+        """`given` has the names of some keys, in place of what `rename` would make of them."""
         if isinstance(rename, Mapping):
             rename = {old.rstrip("."): new.rstrip(".") for old, new in rename.items()}
         elif not (rename is None or callable(rename)):
             raise CheckpointError("rename= takes a dict or a function, from saved key to new key")
-        self.root, self._rename = root, rename
+        self.root, self._rename, self._given = root, rename, given or {}
         self.exact: dict[str, Tree] = {}
         for tree in root.walk():
             if tree is not root:
@@ -60,8 +61,8 @@ class SavedNames:
         return None
 
     def new_name(self, key: str) -> str:
-        if self._rename is None:
-            return key
+        if self._rename is None or key in self._given:
+            return self._given.get(key, key)
         if callable(self._rename):
             return self._rename(key) or key
         for name in (key, unwrapped(key), unwrapped(key, WRAPPERS_AND_DDP)):

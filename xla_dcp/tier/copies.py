@@ -88,14 +88,14 @@ class CopySource(ByteSource):
         bad, failed = [(0, len(out))], list[str]()
         for place in self._places(run.file):
             if all(place.read(run.start + start, out[start:stop]) for start, stop in bad):
-                left = sorted({x for one in run.members for x in bad_blocks(one, run.start, out)})
+                left = sorted({block for _, block in bad_blocks(run, out)})
                 self._count(place, _length(bad) - _length(left))
                 if not (bad := left):
                     self._note_mended(run.file, failed, place)
                     return None
             failed.append(place.where)
         fault = f"no copy of {self._files[run.file].name} is sound, in {', '.join(failed[:8])}"
-        unsound = [one.key for one in run.members if any(bad_blocks(one, run.start, out))]
+        unsound = list(dict.fromkeys(key for key, _ in bad_blocks(run, out)))
         return Damage(fault, unsound or [one.key for one in run.members])
 
     def _places(self, file: int) -> Iterator[_Place]:

@@ -78,7 +78,7 @@ class Mean(Reading):
         return entry
 
     def _bands(self, request: Read) -> Iterator[_Band]:
-        entry, target = request
+        entry, target = request.entry, request.target
         buffers = target.open(np.empty(target.staging_bytes, np.uint8), torch_dtype(entry.dtype))
         for box, buffer in zip(target.boxes, buffers, strict=True):
             for band in cut_into_bands(box, self._batch_bytes // _sum_itemsize(entry)):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from xla_dcp.format.checkpoint import Checkpoint
 from xla_dcp.format.index import NativeCheckpoint
+from xla_dcp.layout.rules import Rule
 from xla_dcp.options import ReadOptions
 from xla_dcp.stores.local import LocalStore
 from xla_dcp.tools.copying import copy_checkpoint
@@ -21,6 +22,7 @@ class Conversion:
     dtype: str | None
     shard_bytes: int | None
     overwrite: bool
+    rules: Sequence[Rule] = ()
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def convert(
 ) -> Converted:
     if not how.overwrite:
         target.require_free()
-    unchanged = how.choice == Choice() and how.dtype is None and not averaged_with
+    unchanged = how.choice == Choice() and how.dtype is None and not (averaged_with or how.rules)
     if unchanged and target.format == "xla-dcp" and isinstance(source, NativeCheckpoint):
         nbytes = copy_checkpoint(source, target.store, options, overwrite=how.overwrite)
         return Converted(len(source.entries), nbytes)
@@ -62,6 +64,7 @@ def _rewrite(
     others: Sequence[Checkpoint],
 ) -> Converted:
     # These import torch, which a plain copy can do without.
+    from xla_dcp.restoring.laying_out import lay_out
     from xla_dcp.tensors.cores import torch_threads
     from xla_dcp.tools.average import Mean
     from xla_dcp.tools.bands import start_reading
@@ -71,7 +74,13 @@ def _rewrite(
     from xla_dcp.tools.to_torch import write_torch
 
     choice = replace(how.choice, unwrap=how.choice.unwrap or target.format == "safetensors")
-    reading, selection = start_reading(source, options), choose(source, choice)
+    reading, doubts = start_reading(source, options), None
+    if how.rules:
+        reading, _, doubts = lay_out(reading, how.rules, {})
+    selection = choose(source := reading.checkpoint, choice)
+    if doubts:
+        used = {entry.key for entry in selection.entries.values()}
+        doubts.settle(used, "--exclude", by_position=target.format == "torch")
     if others:
         reading = mean = Mean(reading, others, choice, selection)
         selection = mean.selection

@@ -103,12 +103,13 @@ def plan_parts(grid: Grid, boxes: Sequence[Box], itemsize: int, max_bytes: int) 
 
 
 def _first_checksums(grid: Grid, itemsize: int) -> Integers:
-    counts = grid.block_counts(itemsize) if grid.blocks.any() else grid.blocks
+    counts = grid.checksum_counts(itemsize)
     return np.cumsum(counts) - counts
 
 
 def _edges(grid: Grid, row: int, itemsize: int) -> list[int]:
-    data = math.prod(grid.sizes[row].tolist()) * itemsize
+    volume = math.prod(grid.sizes[row].tolist()) if grid.volumes is None else grid.volumes.item(row)
+    data = volume * itemsize
     return block_edges(grid.heads.item(row), data, grid.tails.item(row), grid.blocks.item(row))
 
 
@@ -119,6 +120,8 @@ def _parts_of_chunk(
     strides = row_major_strides(chunk.size)
     if grid.strides is not None:
         strides = tuple(grid.strides[row].tolist())
+    if grid.skips is not None:
+        head += grid.skips.item(row) * itemsize
     edges, parts = _edges(grid, row, itemsize) if block else [], []
     for slab in cut_into_slabs(chunk, strides, max(max_bytes, block) // itemsize):
         copies = [

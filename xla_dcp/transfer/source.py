@@ -43,12 +43,12 @@ class ByteSource:
                     store.read_into(name, run.start, out)
             except MissingBytesError as error:
                 return Damage(str(error), [extent.key for extent in run.members], is_missing=True)
-            keys = [one.key for one in run.members if any(bad_blocks(one, run.start, out))]
+            keys = [key for key, _ in bad_blocks(run, out)]
             if not keys:
                 if is_repeat:
                     _LOG.warning("%s failed its checksum, and was read again", store.where(name))
                 return None
-        return Damage(f"{store.where(name)} fails its checksum", keys)
+        return Damage(f"{store.where(name)} fails its checksum", list(dict.fromkeys(keys)))
 
     def read(self, run: Run[Extent], out: memoryview, *, is_filled: bool = False) -> None:
         """Like `fetch`, but damage is an error."""
@@ -59,10 +59,15 @@ class ByteSource:
         raise CorruptCheckpointError(f"{damage.keys[0]!r} is damaged: {damage.fault}")
 
 
-def bad_blocks(extent: Extent, start: int, data: memoryview) -> Iterator[tuple[int, int]]:
-    """Where in `data`, which is the file from `start` on, a block fails its checksum."""
-    if (sums := extent.chunks.checksums) is not None:
-        edges = (extent.record - start + edge for edge in extent.part.edges)
-        for number, (low, high) in enumerate(pairwise(edges), extent.part.first_checksum):
-            if checksum(data[low:high]) != sums.item(number):
-                yield low, high
+def bad_blocks(run: Run[Extent], data: memoryview) -> Iterator[tuple[str, tuple[int, int]]]:
+    """The key of each block that fails its checksum, and where it lies in the run's `data`."""
+    sound = set()  # With layout rules, many tensors may be cut from one block.
+    for key, chunks, part, record, _ in run.members:
+        if (sums := chunks.checksums) is not None:
+            edges = (record - run.start + edge for edge in part.edges)
+            for number, (low, high) in enumerate(pairwise(edges), part.first_checksum):
+                if (block := (low, high, sums.item(number))) not in sound:
+                    if checksum(data[low:high]) == block[2]:
+                        sound.add(block)
+                    else:
+                        yield key, (low, high)

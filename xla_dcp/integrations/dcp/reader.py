@@ -17,6 +17,7 @@ from xla_dcp.format.checkpoint import blaming
 from xla_dcp.format.tree import stock_paths
 from xla_dcp.integrations.dcp import callers
 from xla_dcp.integrations.dcp.read_items import ItemReader, holders_in, stock_descriptions
+from xla_dcp.layout.rules import Layout
 from xla_dcp.options import DEFAULT_MEMORY_LIMIT, Progress, ReadOptions, bytes_of
 from xla_dcp.per_rank import PerRank
 from xla_dcp.ranks.calls import Ranks
@@ -49,10 +50,12 @@ class XLALoadPlanner(LoadPlanner):
         exclude: Keys = None,
         optional: Keys = None,
         init: Init | None = None,
+        layout: Layout = None,
     ) -> None:
         self.report = RestoreReport()
+        destination = Destination(device, mesh, partition)
         self._matching = Matching(
-            strict, rename, Destination(device, mesh, partition), keys, exclude, optional, init
+            strict, rename, destination, keys, exclude, optional, init, layout
         )
         self._state: Any = None
 
