@@ -142,6 +142,16 @@ def test_users_save_planners(tmp_path, place, save):
         assert reader.read_metadata().planner_data == {"author": {"run": 5}}
 
 
+@pytest.mark.parametrize("place", [_on_cpu, pytest.param(_on_mesh, marks=pytest.mark.xla)])
+def test_our_planner_saves_in_the_background(tmp_path, place):
+    data = torch.randn(10, 7)
+    state = {"w": place(data.clone()), "kept": {1: (), "empty": {}}}
+    future = dcp.async_save(state, storage_writer=XLAWriter(tmp_path), planner=XLASavePlanner())
+    state["w"] += 1
+    future.result()
+    assert_same(xla_dcp.load(tmp_path), {"w": data, "kept": {1: (), "empty": {}}})
+
+
 def test_a_save_planner_may_reuse_one_scratch_tensor(tmp_path):
     class Reusing(DefaultSavePlanner):
         scratch = torch.empty(3)

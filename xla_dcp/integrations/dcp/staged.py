@@ -25,6 +25,8 @@ from xla_dcp.state.walking import Part
 from xla_dcp.tensors.base import Source, SourceTensor
 from xla_dcp.tensors.buffers import as_tensor
 
+_FLAT_KEY = "xla_dcp staged"
+
 
 class StagedTensor(SourceTensor):
     def __repr__(self) -> str:  # type: ignore[override]
@@ -68,14 +70,17 @@ class _StagedShards(StagedTensor):
 class StagedState(dict[str, Any]):
     def __init__(self, root: Part | None, flat: FlatState) -> None:
         """Our own planner takes `flat`, and needs no `root`."""
-        self.flat = flat
+        self._flat = flat
         self._tensors: list[StagedTensor] = []
-        if root is not None:
+        if root is None:
+            # As an item, since DCP hands the planner a plain copy of this dict.
+            self[_FLAT_KEY] = flat
+        else:
             self.update(self._copy(root, {leaf.key: leaf for leaf in flat.leaves}))
 
     def release(self) -> None:
         """Free the copies now. DCP's planners leave cycles, which would keep them until a GC."""
-        self.flat.leaves.clear()
+        self._flat.leaves.clear()
         for tensor in self._tensors:
             vars(tensor).pop("source", None)
 
@@ -99,6 +104,12 @@ class StagedState(dict[str, Any]):
         return (shell._make if shell else list if isinstance(part.value, list) else tuple)(
             items.values()
         )
+
+
+def staged_flat(state: Any) -> FlatState | None:
+    """The copy that was staged for our own planner, if this is one."""
+    flat = state.get(_FLAT_KEY) if isinstance(state, dict) else None
+    return flat if isinstance(flat, FlatState) else None
 
 
 def _stand_in(source: Source) -> StagedTensor:

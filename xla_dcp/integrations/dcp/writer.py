@@ -19,7 +19,7 @@ from xla_dcp.format.commit import Commit
 from xla_dcp.format.tree import is_stock_path
 from xla_dcp.integrations.dcp import callers
 from xla_dcp.integrations.dcp.read_items import stock_descriptions
-from xla_dcp.integrations.dcp.staged import StagedState
+from xla_dcp.integrations.dcp.staged import StagedState, staged_flat
 from xla_dcp.integrations.dcp.write_items import PlannedItems
 from xla_dcp.options import DEFAULT_MEMORY_LIMIT, Progress, Staging, WriteOptions, bytes_of
 from xla_dcp.ranks.calls import Ranks, has_process_group
@@ -159,10 +159,8 @@ class XLAWriter(StorageWriter):
         self._notes: dict[str, Any] = {}
         if isinstance(plan.planner_data, _WholeState):
             state, plan = plan.planner_data.state, SavePlan([])
-            flat = self._flat = (
-                state.flat
-                if isinstance(state, StagedState)
-                else capture(walk_to_save(state), ranks.rank, ranks.size)
+            flat = self._flat = staged_flat(state) or capture(
+                walk_to_save(state), ranks.rank, ranks.size
             )
         else:
             self._items = PlannedItems(plan)
