@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from xla_dcp.restoring.restore import load, restore
     from xla_dcp.saving.save import async_save, save
     from xla_dcp.state.random_state import RandomState
+    from xla_dcp.state.trainable import Trainable
 
 # Imported on first use, so that the command line starts without torch.
 _LAZY = {
     "CheckpointManager": "manager.manager",
     "RandomState": "state.random_state",
     "Run": "manager.run",
+    "Trainable": "state.trainable",
     "XLALoadPlanner": "integrations.dcp.reader",
     "XLAReader": "integrations.dcp.reader",
     "XLASavePlanner": "integrations.dcp.writer",
@@ -50,6 +52,7 @@ __all__ = [
     "Run",
     "StateMismatchError",
     "Stats",
+    "Trainable",
     "UntrustedError",
     "XLALoadPlanner",
     "XLAReader",

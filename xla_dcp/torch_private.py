@@ -49,6 +49,13 @@ def storage_identity(tensor: torch.Tensor) -> Hashable:
     return int(tensor.untyped_storage()._cdata)
 
 
+def write_count(tensor: torch.Tensor) -> tuple[int, int]:
+    """Autograd's count, and for a lazy tensor one that takes in writes through `.data` too."""
+    counter = getattr(torch, "_functionalize_mutation_counter", None)
+    lazy = counter(tensor) if counter and is_functional(tensor) else 0
+    return 0 if tensor.is_inference() else tensor._version, lazy
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

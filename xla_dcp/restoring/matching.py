@@ -19,6 +19,7 @@ from xla_dcp.per_rank import OnResize, PerRank
 from xla_dcp.pickles.allowed import supplying
 from xla_dcp.restoring.agreeing import Verdict, Wanted
 from xla_dcp.restoring.choosing import Chosen, Matching
+from xla_dcp.restoring.frozen import SavedBase
 from xla_dcp.restoring.ledger import Ledger
 from xla_dcp.restoring.loader import Later, Loader
 from xla_dcp.restoring.merging import Merger, tensors_in
@@ -31,7 +32,16 @@ from xla_dcp.state.composites import array_as_tensor, update_config
 from xla_dcp.state.names import SavedNames
 from xla_dcp.state.optimizers import full_name, state_dict_of
 from xla_dcp.state.rank_shards import shard_count
-from xla_dcp.state.walking import Part, holds, is_live, supplied_classes, values_in, walk
+from xla_dcp.state.trainable import Frozen, Trainable
+from xla_dcp.state.walking import (
+    Part,
+    frozen_parts,
+    holds,
+    is_live,
+    supplied_classes,
+    values_in,
+    walk,
+)
 from xla_dcp.state.wrapped import goes_by_name, members_of
 from xla_dcp.stats import RestoreReport
 from xla_dcp.tensors.base import refusing
@@ -41,6 +51,8 @@ from xla_dcp.tensors.subclasses import box_of, is_subclass
 
 def walk_to_restore(state: Any, names: SavedNames) -> Part:
     def state_of(owner: Any, key: str | None) -> Any:
+        # The checkpoint says which weights are frozen.
+        owner = owner.module if isinstance(owner, Trainable) else owner
         if isinstance(owner, torch.nn.Module):
             takes = inspect.signature(owner.state_dict).parameters.values()
             keeps_vars = any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in takes)
@@ -49,7 +61,11 @@ def walk_to_restore(state: Any, names: SavedNames) -> Part:
             return {}
         return state_dict_of(owner)
 
-    return walk(state, _opens, state_of)
+    root = walk(state, _opens, state_of)
+    for parent, part in frozen_parts(root):
+        places = starmap(parent.new_child, part.value.weights.items())
+        part.children = {x.path[-1]: walk(x.value, _opens, under=x) for x in places}
+    return root
 
 
 class RestorePlan:
@@ -59,7 +75,8 @@ class RestorePlan:
         parts = list(root.parts())
         modules = (part for part in parts if part.path and isinstance(part.owner, torch.nn.Module))
         buffers = (full_name(x, name) for x in modules for name, _ in x.owner.named_buffers())
-        keys = chain((part.key for part in parts if part.path), buffers, names.exact)
+        self._root, self.base = root, SavedBase(names, loader.reading)
+        keys = chain((x.key for x in parts if x.path), buffers, names.exact, self.base.keys())
         self._ledger = Ledger(names, Chosen(matching, keys))
         self.loader, self.tensors = loader, TensorSlots(loader, self._ledger, matching)
         self._names, self._destination = names, matching.destination
@@ -84,6 +101,7 @@ class RestorePlan:
             for part, tree, slot in self._optimizers:
                 slot.later = self._planner.plan(part, tree)
                 self.tensors.overwritten.update([part.key] if part.optimizer.state else [])
+            self.base.account(self._ledger, self.tensors, checks=not self._destination.is_meta)
             is_empty = not (root.value or names.root.children or self._optimizers)
             self._ledger.differences.matched |= is_empty
             self._ledger.close(root.value if root.owner is None else (), loader.entries)
@@ -109,6 +127,7 @@ class RestorePlan:
                 self._owners[key]()
         self._finish()
         self._late.raise_first()
+        self.base.note(self._root, self._ledger)
         stayed = [slot.key for slot in self.tensors.slots if slot.is_on_meta]
         odd = [key for key in stayed if key not in self.tensors.saved_on_meta]
         if odd and not self._destination.is_meta:
@@ -123,8 +142,12 @@ class RestorePlan:
     def _visit(self, part: Part, owner: Part | None) -> Later:
         """`owner` is the nearest object above whose state dict this is part of."""
         tree = self._names.find(part.key if part.path else None)
+        if isinstance(part.value, Frozen):
+            return self._frozen(part, owner)
         if part.path and self._ledger.chosen.skips(part.key):
             return self._skip(part, owner, tree)
+        if isinstance(part.value, torch.Tensor) and self.base.claims(part, tree):
+            return self.tensors.add(Slot(part.key, part.value, None, owner, is_skipped=True))
         if isinstance(part.owner, torch.nn.Module):
             return self._module(part)
         if isinstance(part.owner, torch.optim.Optimizer) and self._is_paired(part, tree):
@@ -135,6 +158,12 @@ class RestorePlan:
         if part.path and str(part.path[-1]).rpartition(".")[2] == "_extra_state":
             owner = part
         return self._value(part, tree, owner)
+
+    def _frozen(self, part: Part, owner: Part | None) -> Later:
+        """For the weights that `Trainable.state_dict` left out. Some may have been saved."""
+        for weight in (part.children or {}).values():
+            self._visit(weight, owner)
+        return lambda: part.value
 
     def _value(self, part: Part, tree: Tree | None, owner: Part | None) -> Later:
         if is_subclass(part.value):
@@ -395,7 +424,7 @@ class RestorePlan:
                 if loads:
                     module.load_state_dict(loaded)
 
-        return self._in_turn(part.key, module, load)
+        return self._in_turn(part.key, part.trainable or module, load)
 
     def _in_turn(self, key: str, owner: Any, load: Callable[[], object]) -> Later:
         """`load` runs once, at the ranks' agreed turn, even if an earlier one fails."""

@@ -19,8 +19,8 @@ from xla_dcp.format.values import SCALARS, encode_value, why_untrusted
 from xla_dcp.per_rank import PerRank
 from xla_dcp.pickles.allowed import supplying
 from xla_dcp.state.composites import Recipe, is_config, is_large_array, is_object
-from xla_dcp.state.optimizers import state_dict_of
-from xla_dcp.state.rank_shards import as_rank_shard, named_as_shards, sharded_moments
+from xla_dcp.state.optimizers import sharded_moments, state_dict_of
+from xla_dcp.state.rank_shards import as_rank_shard, named_as_shards
 from xla_dcp.state.walking import Part, holds, is_live, is_stateful, supplied_classes, walk
 from xla_dcp.tensors.adapters import Adapters, running_xla
 from xla_dcp.tensors.base import Source, UnsupportedError, refusing

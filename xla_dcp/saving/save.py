@@ -19,6 +19,7 @@ from xla_dcp.saving.assigning import Assignment, assign
 from xla_dcp.saving.capturing import FlatState, capture, opens, require_one_host, walk_to_save
 from xla_dcp.saving.committing import commit
 from xla_dcp.saving.describing import describe
+from xla_dcp.saving.frozen import fingerprint_frozen
 from xla_dcp.saving.naming import name_optimizers
 from xla_dcp.saving.snapshot import snapshot
 from xla_dcp.saving.writing import write
@@ -165,6 +166,7 @@ def capture_together(
         if ranks.size > 1:
             beside = metrics.values() if isinstance(metrics, Mapping) else ()
             end_step_together(chain(values_in(root), beside), ranks.anyone)
+        fingerprint_frozen(root, ranks, opens)
         notes = {} if for_stock_planner else name_optimizers(root, ranks, opens)
         flat = capture(root, ranks.rank, ranks.size)
         flat.notes = notes

@@ -1,6 +1,6 @@
 """Optimizers' parameters by name, so that each gets its own state back wherever it has moved."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -58,6 +58,16 @@ class ParameterNames:
 
 def full_name(part: Part, name: str) -> str:
     return join(part.key if part.path else None, name) if name else part.key
+
+
+def sharded_moments(parts: Iterable[Part]) -> Iterator[str]:
+    """The keys of what optimizers keep for FSDP's shards."""
+    for part in parts:
+        if part.optimizer is not None and "state" in (children := part.children or {}):
+            state = children["state"].children or {}
+            for number, parameter in enumerate(parameters_of(part.optimizer)):
+                if getattr(parameter, "_is_sharded", False) and number in state:
+                    yield from (moment.key for moment in state[number].parts())
 
 
 def local_optimizer(optimizer: Any) -> Any:

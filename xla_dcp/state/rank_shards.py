@@ -4,12 +4,11 @@ They are stored end to end along their first dimension, under a label that count
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
 from xla_dcp.format.header import Entry
-from xla_dcp.state.walking import Part, parameters_of
 from xla_dcp.tensors.base import Source, whole_boxes
 from xla_dcp.tensors.pieces import PiecesSource
 
@@ -21,16 +20,6 @@ def named_as_shards(keys: Collection[str]) -> Iterator[str]:
         prefixes = (f"{owner}base_state.", f"{owner}sharded_master_weights.")
         yield from (key for key in keys if key.startswith(prefixes))
     yield from (key for key in keys if "_fsdp_shard_FSDP_SHARD_SEPARATOR_" in key)
-
-
-def sharded_moments(parts: Iterable[Part]) -> Iterator[str]:
-    """The keys of what optimizers keep for FSDP's shards."""
-    for part in parts:
-        if part.optimizer is not None and "state" in (children := part.children or {}):
-            state = children["state"].children or {}
-            for number, parameter in enumerate(parameters_of(part.optimizer)):
-                if getattr(parameter, "_is_sharded", False) and number in state:
-                    yield from (moment.key for moment in state[number].parts())
 
 
 def as_rank_shard(source: Source, rank: int, world_size: int) -> Source:

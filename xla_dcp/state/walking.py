@@ -22,6 +22,7 @@ from xla_dcp.state.composites import (
     is_object,
     plain_config,
 )
+from xla_dcp.state.trainable import Frozen, Trainable
 from xla_dcp.state.wrapped import Calls, members_of, optimizer_behind, watching_optimizers
 from xla_dcp.tensors.base import refusing
 from xla_dcp.tensors.subclasses import inner_tensors, is_subclass
@@ -45,6 +46,15 @@ class Part:
     """The one whose state dict `value` is: its owner, or one that an owner above has wrapped."""
     wrapped: Iterable[torch.optim.Optimizer] = ()
     """The optimizers whose state dicts its owner asked for, whatever it made of them."""
+    trainable: Trainable | None = None
+    """What the state holds in the place of its owner."""
+
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self.owner, torch.nn.Module)
+
+    def new_child(self, step: Any, value: Any) -> Part:
+        return Part(join(self.key if self.path else None, step), (*self.path, step), value)
 
     def parts(self) -> Iterator[Part]:
         """This one and all below it, parents first."""
@@ -75,6 +85,8 @@ def walk(
         with late, refusing(part.key, "saved or restored"):
             if is_stateful(value):
                 part.owner, part.value = value, {}
+                if isinstance(value, Trainable):
+                    part.owner, part.trainable = value.module, value
                 with watching_optimizers(value) as calls:
                     part.value, part.wrapped = state_of(value, key), calls
             elif is_config(value):
@@ -111,10 +123,20 @@ def values_in(root: Part) -> Iterator[Any]:
         yield from part.value._own if isinstance(part.value, PerRank) else [part.value]
         if isinstance(part.owner, torch.nn.Module):
             yield from part.owner.buffers()
+        elif isinstance(part.value, Frozen):
+            yield from part.value.weights.values()
         elif part.optimizer is not None:
             yield from parameters_of(part.optimizer)
             for state in part.optimizer.state.values():
                 yield from state.values() if isinstance(state, Mapping) else ()
+
+
+def frozen_parts(root: Part) -> Iterator[tuple[Part, Part]]:
+    """Each state dict that a `Trainable` gave, and the entry for its frozen weights."""
+    for parent in root.parts():
+        for part in (parent.children or {}).values():
+            if isinstance(part.value, Frozen):
+                yield parent, part
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -157,7 +179,7 @@ def is_stateful(value: object) -> bool:
 
 def is_live(value: Any) -> bool:
     """Whether a restore fills this in place."""
-    return isinstance(value, torch.Tensor | PerRank) or is_stateful(value)
+    return isinstance(value, torch.Tensor | PerRank | Frozen) or is_stateful(value)
 
 
 def holds(

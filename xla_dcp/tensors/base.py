@@ -79,6 +79,10 @@ class Source(Described, ABC):
         """The same, with the copy kept on the device where there is one."""
         return self.on_host()
 
+    def stamp(self) -> Hashable:
+        """Cheap to get, and equal to an earlier one only if no write has been noticed since."""
+        return object()
+
     def device_tensors(self) -> list[torch.Tensor]:
         """A tensor for each box, if computing with them is cheaper than fetching them."""
         return []

@@ -72,7 +72,12 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 def own_array(tensor: torch.Tensor) -> Array:
     """A quicker `as_array`, for a tensor that is not the user's."""
-    return tensor.view(_TORCH_BITS[tensor.dtype.itemsize]).numpy()
+    return as_bits(tensor).numpy()
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """As a type that numpy and all of torch's operations know."""
+    return tensor.view(_TORCH_BITS[tensor.dtype.itemsize])
 
 
 def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:

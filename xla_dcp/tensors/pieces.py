@@ -1,6 +1,6 @@
 """A tensor whose local shards are tensors of their own, as DTensor's are."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import chain
 
 import torch
@@ -37,6 +37,9 @@ class PiecesSource(Source):
 
     def on_device(self) -> Source:
         return self._with([piece.on_device() for piece in self._sources])
+
+    def stamp(self) -> Hashable:
+        return tuple(piece.stamp() for piece in self._sources)
 
     def device_tensors(self) -> list[torch.Tensor]:
         tensors = [tensor for piece in self._sources for tensor in piece.device_tensors()]

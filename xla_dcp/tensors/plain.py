@@ -14,9 +14,14 @@ from xla_dcp.tensors.buffers import (
     ShardBuffer,
     TorchBuffer,
     as_array,
+    as_bits,
     as_tensor,
     host_buffer,
     staged_array,
+)
+
+_SAMPLED = torch.tensor(
+    [1, *(n * 5**0.5 % 1 for n in range(63))], dtype=torch.float64, device="cpu"
 )
 
 
@@ -31,6 +36,11 @@ class WholeTensor(Local):
 
     def _identify(self) -> Hashable:
         return memory_identity(self.tensor)
+
+    def stamp(self) -> Hashable:
+        # torch does not count writes through `.data`.
+        sample = _sample(self.tensor) if self.boxes else b""
+        return self.identity, torch_private.write_count(self.tensor), sample
 
     def require_storage(self) -> None:
         # FSDP frees a parameter by shrinking its storage, and reading it then would crash.
@@ -150,6 +160,13 @@ class NewTensor(Target):
     def close(self) -> None:
         if not self._in_place:
             self.tensor = self.tensor.to(self._device)
+
+
+def _sample(tensor: torch.Tensor) -> bytes:
+    """The first element, the last, and others at irregular places between."""
+    places = (_SAMPLED * (tensor.numel() - 1)).long().to(tensor.device)
+    bits = as_bits(tensor.detach().resolve_conj().resolve_neg())
+    return as_array(bits.take(places).cpu()).tobytes()
 
 
 def memory_identity(tensor: torch.Tensor) -> Hashable:

@@ -4,7 +4,7 @@ The boxes are cut out of the buffer's host memory, since slicing an XLA tensor w
 """
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -56,6 +56,9 @@ class WindowsSource(_Windowed, Source):
 
     def on_device(self) -> Source:
         return WindowsSource(self.layout, self._source.on_device()).described_like(self)
+
+    def stamp(self) -> Hashable:
+        return self._source.stamp()
 
     def lazy_tensors(self) -> list[torch.Tensor]:
         return self._source.lazy_tensors()

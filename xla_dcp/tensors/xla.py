@@ -53,6 +53,12 @@ class _XlaLocal(Local):
     def lazy_tensors(self) -> list[torch.Tensor]:
         return [self.tensor]
 
+    def stamp(self) -> Hashable:
+        # Every write makes a new buffer. Until a tensor has one, nothing tells a write.
+        buffer = xla_runtime.buffer_address(self.tensor) if self.boxes else 0
+        counted = torch_private.write_count(self.tensor)
+        return object() if buffer is None else (self.identity, counted, buffer)
+
     def check_writable(self) -> None:
         if torch_private.is_view(self.tensor) and not torch_private.is_functional(self.tensor):
             raise UnsupportedError(
@@ -219,6 +225,7 @@ class TiledTensor(_ShardStaging, _XlaLocal):
         shards = self._take_shards()
         if not shards:
             return
+        torch.autograd.graph.increment_version(self.tensor)
         if self._shares_data():
             # Loading shards would leave the view's base as it was.
             new = xla_runtime.from_shards(shards, self._op_sharding, self.shape)

@@ -169,6 +169,13 @@ def tensor_id(tensor: torch.Tensor) -> int:
     return int(_calls()._xla_get_tensor_id(tensor))
 
 
+def buffer_address(tensor: torch.Tensor) -> int | None:
+    """None while the tensor's data is still on the host. It must have been flushed."""
+    if "XLAData: None" in _debug_text(tensor):
+        return None
+    return int(_calls()._get_tensors_handle([tensor])[0])
+
+
 def sharding_text(tensor: torch.Tensor) -> str:
     return str(_calls()._get_xla_sharding_spec(tensor))
 

@@ -17,6 +17,8 @@ from xla_dcp.per_rank import PerRank
 from xla_dcp.ranks.calls import Ranks
 from xla_dcp.saving.capturing import Leaf, leaves_of, require_text, tensor_leaf
 from xla_dcp.saving.describing import VALUE_BOX, LocalShards, pack
+from xla_dcp.saving.frozen import records_of
+from xla_dcp.state.trainable import Frozen
 from xla_dcp.tensors.adapters import Adapters
 from xla_dcp.tensors.base import Source, UnsupportedError, refusing
 from xla_dcp.tensors.buffers import ShardBuffer
@@ -56,6 +58,11 @@ class PlannedItems:
     def leaves(self, planner: SavePlanner, ranks: Ranks) -> list[Leaf]:
         originals = getattr(planner, "state_dict", None)
         originals = originals if isinstance(originals, Mapping) else {}
+        frozen = {key: item for key, item in originals.items() if isinstance(item, Frozen)}
+        records = {}
+        if frozen:
+            with ranks.call("dcp.save of a Trainable"):
+                records = records_of(frozen, ranks)
         adapters, late = Adapters(), LateFailure()
         adapters.settle(item for item in originals.values() if isinstance(item, torch.Tensor))
         changes_data = overrides(planner, DefaultSavePlanner, _DATA_HOOKS)
@@ -64,8 +71,8 @@ class PlannedItems:
             original = originals.get(key)
             is_tensor = isinstance(original, torch.Tensor)
             as_it_is = key in originals and is_tensor == (items[0].tensor_data is not None)
-            if isinstance(original, PerRank) or (as_it_is and not changes_data):
-                plain.append((key, original))
+            if isinstance(original, PerRank | Frozen) or (as_it_is and not changes_data):
+                plain.append((key, records.get(key, original)))
                 continue
             with late, refusing(key):
                 # The original is adapted too, since only it shows a Partial DTensor for what it is.

@@ -25,12 +25,14 @@ from xla_dcp.options import DEFAULT_MEMORY_LIMIT, Progress, Staging, WriteOption
 from xla_dcp.ranks.calls import Ranks, has_process_group
 from xla_dcp.ranks.save_queue import SAVES, PendingSave
 from xla_dcp.saving.assigning import Assignment, assign
-from xla_dcp.saving.capturing import FlatState, capture, require_one_host, walk_to_save
+from xla_dcp.saving.capturing import FlatState, capture, opens, require_one_host, walk_to_save
 from xla_dcp.saving.committing import commit
 from xla_dcp.saving.describing import describe
+from xla_dcp.saving.frozen import fingerprint_frozen
 from xla_dcp.saving.save import capture_together, last_name
 from xla_dcp.saving.snapshot import snapshot
 from xla_dcp.saving.writing import write
+from xla_dcp.state.walking import frozen_parts
 from xla_dcp.stores.uris import StorageOptions, Uri
 
 _OTHER_WRITER = "XLASavePlanner works only with storage_writer=XLAWriter(uri)"
@@ -159,9 +161,7 @@ class XLAWriter(StorageWriter):
         self._notes: dict[str, Any] = {}
         if isinstance(plan.planner_data, _WholeState):
             state, plan = plan.planner_data.state, SavePlan([])
-            flat = self._flat = staged_flat(state) or capture(
-                walk_to_save(state), ranks.rank, ranks.size
-            )
+            flat = self._flat = staged_flat(state) or _capture(state, ranks)
         else:
             self._items = PlannedItems(plan)
             if planner is None:
@@ -266,3 +266,12 @@ class XLAWriter(StorageWriter):
             if attempt is not None:
                 attempt.abandon()
             raise
+
+
+def _capture(state: Any, ranks: Ranks) -> FlatState:
+    """Between DCP's collectives, the ranks meet over their own only if they must."""
+    root = walk_to_save(state)
+    if any(frozen_parts(root)):
+        with ranks.call("dcp.save of a Trainable"):
+            fingerprint_frozen(root, ranks, opens)
+    return capture(root, ranks.rank, ranks.size)
