@@ -189,6 +189,7 @@ def run_restore(
             for unit, why in doubts.faults(used)
         )
     verdict = ranks.decide(wanted, partial(agree, reading=reading, strict=matching.strict))
+    plan.base.check(ranks)
     if changed is not None:
         changed |= plan.tensors.overwritten
     reading.skip_file_checks()

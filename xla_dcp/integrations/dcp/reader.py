@@ -23,11 +23,13 @@ from xla_dcp.per_rank import PerRank
 from xla_dcp.ranks.calls import Ranks
 from xla_dcp.restoring.agreeing import Differences, Wanted, agree
 from xla_dcp.restoring.choosing import Init, Matching
+from xla_dcp.restoring.frozen import check_for_planner, frozen_in
 from xla_dcp.restoring.loader import Loader
 from xla_dcp.restoring.reading import Reading
 from xla_dcp.restoring.restore import open_reading, run_restore
 from xla_dcp.state.names import Keys, Rename
 from xla_dcp.state.rank_shards import as_rank_sees
+from xla_dcp.state.trainable import Frozen
 from xla_dcp.stats import RestoreReport
 from xla_dcp.stores.uris import StorageOptions, Uri
 from xla_dcp.tensors.adapters import Destination, Partition
@@ -111,6 +113,7 @@ class XLAReader(StorageReader):
         )
         self._location = callers.Location(uri)
         self._holders: dict[str, PerRank[Any]] = {}
+        self._frozen: dict[str, Frozen] = {}
         self._opened: Reading | Exception | None = None
 
     def reset(self, checkpoint_id: Uri | None = None) -> None:
@@ -123,7 +126,8 @@ class XLAReader(StorageReader):
 
     def read_metadata(self, *args: Any, **_: Any) -> Metadata:
         try:
-            self._holders = holders_in(callers.variables_of("_load_state_dict").get("state_dict"))
+            state = callers.variables_of("_load_state_dict").get("state_dict")
+            self._holders, self._frozen = holders_in(state), frozen_in(state)
             reading = self._opened = open_reading(self._location.uri, self._options)
             return _metadata_of(reading, callers.ranks_of_call().size)
         except Exception as error:
@@ -169,6 +173,7 @@ class XLAReader(StorageReader):
             else:
                 if isinstance(plan.storage_data, int):
                     self._reading.skip_file_checks()
+                check_for_planner(self._frozen, self._reading, ranks)
                 ItemReader(Loader(self._reading, ranks.rank, ranks.size), planner, plan.items).run(
                     ranks, self._holders
                 )
