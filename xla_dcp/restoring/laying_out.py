@@ -109,6 +109,9 @@ def _add(draft: Draft, item: Item, first: Item) -> str:
     while len(steps) > 1:
         step = steps.pop(0)
         found = draft.children(parent).get(step)
+        if found is not None and found.is_sequence and not draft.leaves_under(found):
+            del draft.children(parent)[step]
+            found = None
         if found is not None and not found.is_dict:
             steps = [".".join(map(str, [step, *steps]))]
         else:
