@@ -18,6 +18,8 @@ os.environ.update(
     PJRT_DEVICE="CPU",
     CPU_NUM_DEVICES="8",
 )
+# The last gcsfs for Python 3.10 would try gRPC on our HTTP servers for minutes, in each `open`.
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 
 # A shell starts a background job with Ctrl-C ignored, and the workers would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
