@@ -156,3 +156,15 @@ def test_a_step_that_is_saved_again_keeps_the_metrics_of_its_weights(run, restar
             manager.save(3, state(3 if same_weights else 4, batches=batches), metrics={"rate": 2})
     carried = {"loss": 1, "error": math.inf} if same_weights else {}
     assert xla_dcp.Run(run).metrics(3) == {**carried, "rate": 2}
+
+
+@pytest.mark.parametrize(
+    ("keep", "count", "expected"),
+    [(1, 1, [3, 7]), (2, 1, [3, 7]), (3, 1, [3, 6, 7]), (3, 2, [3, 5, 7]), (4, 3, [3, 5, 6, 7])],
+)
+def test_the_best_steps_may_count_towards_keep(tmp_path, keep, count, expected):
+    rules = {"keep": keep, "keep_best": "loss", "keep_best_count": count}
+    with xla_dcp.CheckpointManager(tmp_path, every=1, keep_includes_best=True, **rules) as manager:
+        for step, loss in LOSSES.items():
+            manager.save(step, state_of(step), metrics={"loss": loss})
+        assert manager.steps() == expected

@@ -73,6 +73,7 @@ class CheckpointManager:
         keep_every: Also keep the saved steps that are multiples of this.
         keep_best: Also keep the step with the best value of this metric.
         keep_best_count: Keep so many of the best steps.
+        keep_includes_best: The best steps count towards `keep`. The last is kept all the same.
         best_mode: Whether the lowest or the highest value is best.
         blocking: Commit before `save` returns, which makes no copy of the state.
         handle_sigterm: Commit a last step on SIGTERM, and then set `preempted`.
@@ -94,6 +95,7 @@ class CheckpointManager:
         keep_every: int | None = None,
         keep_best: str | None = None,
         keep_best_count: int = 1,
+        keep_includes_best: bool = False,
         best_mode: Literal["min", "max"] = "min",
         blocking: bool = False,
         handle_sigterm: bool = True,
@@ -132,7 +134,9 @@ class CheckpointManager:
                 self._local_every = count_of("local_every", local_every)
             if blocking and max_failures and local is None:
                 raise CheckpointError("max_failures is for background saves; leave out blocking")
-            policy = Retention.of(keep, keep_every, keep_best, best_mode, keep_best_count)
+            policy = Retention.of(
+                keep, keep_every, keep_best, best_mode, keep_best_count, keep_includes_best
+            )
             self._options = WriteOptions(
                 storage_options,
                 bytes_of(memory_limit),

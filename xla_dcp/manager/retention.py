@@ -24,6 +24,8 @@ class Retention:
     rules: tuple[Rule, ...] = ()
     keeps_marked: bool = True
     """Whether the rules of earlier managers still hold, for the steps that they saw."""
+    counts_best: bool = False
+    """Whether the best steps are among the `last`. The newest is kept all the same."""
 
     @classmethod
     def of(
@@ -33,6 +35,7 @@ class Retention:
         keep_best: str | None = None,
         best_mode: Mode = "min",
         keep_best_count: int = 1,
+        keep_includes_best: bool = False,
     ) -> Retention:
         rules = [] if keep_every is None else [Rule(every=count_of("keep_every", keep_every))]
         if not isinstance(keep_best, str | None):
@@ -44,7 +47,8 @@ class Retention:
             rules.append(Rule(best=keep_best, mode=best_mode, count=count))
         elif count != 1:
             raise CheckpointError("keep_best_count needs keep_best, the name of a metric")
-        return cls(None if keep is None else count_of("keep", keep), tuple(rules))
+        last = None if keep is None else count_of("keep", keep)
+        return cls(last, tuple(rules), counts_best=keep_includes_best)
 
     def expired(self, steps: Sequence[StepInfo]) -> list[StepInfo]:
         """The complete steps that no rule keeps. The newest good step is never among them."""
@@ -68,7 +72,10 @@ class Retention:
         return {info.step for info in (*expired, *good[-NEWEST:])} | best | last_finite(good)
 
     def _kept(self, oldest_first: Sequence[StepInfo], last: int) -> set[int]:
-        newest = {info.step for info in oldest_first[-last:]}
+        counted = [rule for rule in self.rules if rule.best is not None and self.counts_best]
+        best = {step for rule in counted for step in kept_by(rule, oldest_first)}
+        others = [info.step for info in reversed(oldest_first) if info.step not in best]
+        newest = {oldest_first[-1].step, *others[: max(last - len(best), 0)]}
         return newest.union(*(kept_by(rule, oldest_first) for rule in self.rules))
 
 
