@@ -3,10 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-# Imported on first use, since transformers' Trainer alone takes seconds to import.
-_LAZY: dict[str, str] = {}
+if TYPE_CHECKING:
+    from xla_dcp.hf.trainer import CheckpointMixin, Trainer
 
-__all__: list[str] = []
+# Imported on first use, since transformers' Trainer alone takes seconds to import.
+_LAZY = {
+    "CheckpointMixin": "trainer",
+    "Trainer": "trainer",
+}
+
+__all__ = [
+    "CheckpointMixin",
+    "Trainer",
+]
 
 if not TYPE_CHECKING:
 

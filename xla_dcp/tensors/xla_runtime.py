@@ -34,6 +34,18 @@ def host_count() -> int:
     return int(xr.process_count())
 
 
+def join_hosts() -> None:
+    """Make the default process group, of all hosts."""
+    import torch_xla.distributed.xla_backend  # noqa: F401 (it registers xla://)
+
+    torch.distributed.init_process_group("gloo", init_method="xla://")
+
+
+def sync() -> None:
+    """End the step as a training loop does: without waiting, and moving the seed on."""
+    torch_xla.sync()
+
+
 def is_spmd() -> bool:
     return bool(xr.is_spmd())
 
