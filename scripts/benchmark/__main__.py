@@ -10,16 +10,19 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from scripts.benchmark.report import TRAINER_CASES
 from scripts.environments import ROOT, TORCH, prepare, variables
 
 OURS, PEER = "xla_dcp", "peer"
 ALLOCATORS = ("returning", "default malloc")
 ENVIRONMENTS = {
-    "on_xla": ("benchmark-xla", TORCH["xla"], ["transformers", "matplotlib"]),
+    "on_xla": ("benchmark-xla", TORCH["xla"], ["transformers", "accelerate", "matplotlib"]),
     "on_dtensor": ("benchmark-plain", TORCH["plain"], ["torch-checkpointing"]),
     "on_jax": ("benchmark-jax", [], ["jax", "orbax-checkpoint"]),
 }
-ENVIRONMENTS["at_scale"] = ENVIRONMENTS["floor"] = ENVIRONMENTS["on_xla"]
+ENVIRONMENTS["at_scale"] = ENVIRONMENTS["floor"] = ENVIRONMENTS["on_trainer"] = ENVIRONMENTS[
+    "on_xla"
+]
 ENVIRONMENTS["on_bucket"] = ENVIRONMENTS["on_tier"] = ENVIRONMENTS["on_dtensor"]
 
 
@@ -55,6 +58,11 @@ def suites(tmpfs, disk, endpoint):
             ("on_tier.memory", "tier", tmpfs),
         ],
         "pause": [("on_xla.pause", name, tmpfs) for name in (OURS, PEER)],
+        "trainer": [
+            ("on_trainer.pause", name, disk, case)
+            for case in TRAINER_CASES
+            for name in (OURS, "stock Trainer")
+        ],
         "idle": [("on_dtensor.idle_step", OURS, tmpfs)],
         "dtensor": [("on_dtensor.dtensor", name, tmpfs) for name in ranks],
         "replicas": [("on_dtensor.replicas", OURS, tmpfs), ("on_xla.digests", OURS)],

@@ -19,18 +19,18 @@ _IDLE_STEPS = 50_000
 
 
 def dtensor(contender, tmpfs):
-    return _on_two_ranks(_save_and_reshard, contender, tmpfs)
+    return on_two_ranks(_save_and_reshard, contender, tmpfs)
 
 
 def replicas(_, tmpfs):
-    return _on_two_ranks(_save_replicas, tmpfs)
+    return on_two_ranks(_save_replicas, tmpfs)
 
 
 def idle_step(_, tmpfs):
-    return _on_two_ranks(_idle_steps, tmpfs)
+    return on_two_ranks(_idle_steps, tmpfs)
 
 
-def _on_two_ranks(work, *arguments):
+def on_two_ranks(work, *arguments):
     with (
         tempfile.TemporaryDirectory() as folder,
         multiprocessing.get_context("spawn").Pool(2) as pool,

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
+TRAINER_CASES = ("one rank", "DDP", "FSDP2", "XLA", "XLA, device staging")
 # A title, the case, the rival, and how many times faster than the rival we mean to be.
 COMPARISONS = [
     ("save large, tmpfs", "save large", "peer", 2.5),
@@ -30,6 +31,7 @@ COMPARISONS = [
     ("load 3 GiB, slow bucket", "streams load", "bare client", 0.9),
     ("pause, host staging", "pause host", "peer", 1),
     ("pause, device staging", "pause device", "peer", 3),
+    *((f"Trainer pause, {x}", f"Trainer pause, {x}", "stock Trainer", 5) for x in TRAINER_CASES),
     ("DTensor save", "dtensor save", "stock DCP", 2),
     ("DTensor load, rows onto columns", "dtensor reshard", "stock DCP", 2),
     ("DTensor save", "dtensor save", "torch-checkpointing", 1),
