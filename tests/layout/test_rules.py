@@ -193,6 +193,17 @@ def test_only_the_wanted_part_of_a_stack_is_read(tmp_path):
     assert counting.total(reads) <= 1.25 * whole[3].nbytes
 
 
+@pytest.mark.xla
+def test_columns_of_one_tensor_are_read_together(tmp_path):
+    torch.save({"qkv": (whole := noise((1024, 3072)))}, tmp_path / "model.pt")
+    state = {key: xla.shard(torch.ones(1024, 1024), xla.mesh((8,)), ("a", None)) for key in "qkv"}
+    rule = Split("qkv", list(state), dim=1)
+    with counting.data_reads() as reads:
+        xla_dcp.restore(state, tmp_path / "model.pt", layout=rule, memory_limit="64MiB")
+    assert_holds(state["k"], whole[:, 1024:2048])
+    assert counting.total(reads) <= 1.25 * whole.nbytes
+
+
 def test_the_work_grows_with_the_keys_and_no_faster(tmp_path):
     def calls(count):
         saved = {f"e.{n}.{x}": torch.tensor([n]) for n in range(count) for x in "ab"}

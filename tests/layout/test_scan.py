@@ -23,7 +23,7 @@ REARRANGE = [
 ]
 TO_FSDP = [*REARRANGE, Resize("embed.weight")]
 TO_SCAN = [*reverse(REARRANGE), Resize("embed.weight", shrink=True)]
-# scan's backward pass needs JAX. It is kept apart, as `mark_sharding` would import it in every test.
+# scan's backward pass needs JAX. It is kept apart, or `mark_sharding` would always import it.
 WITH_JAX = Path(sys.prefix) / "scan"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -42,6 +42,8 @@ class Checkpoint(ABC):
         """Values that came with the index, and so have no chunks. Looking one up may raise."""
         self.remade: Mapping[str, Mosaic] = {}
         """The tensors that layout rules have put together."""
+        self.kin: Mapping[str, str] = {}
+        """For those that take some columns of a saved one, its key. They share all their bytes."""
 
     @property
     def stored(self) -> "Checkpoint":

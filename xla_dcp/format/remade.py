@@ -40,6 +40,12 @@ class RemadeCheckpoint(Checkpoint):
         self._whole = {key: copies.get(key, key) for key in kept}
         decoded = {key: old for key, old in self._whole.items() if old in stored.decoded}
         self.decoded = _Decoded(decoded | dict.fromkeys(values), stored.decoded, values)
+        self.kin = {
+            key: tile.key
+            for key, mosaic in remade.items()
+            for tile in mosaic.tiles[:1]
+            if tile.key and tile.saved_box(tile.box).size[1:] != stored.entries[tile.key].shape[1:]
+        }
         self._seen: dict[Hashable, _Seen] = {}
         self._grids: dict[Hashable, Grid] = {}
 

@@ -200,7 +200,7 @@ class Reading:
         if not self.options.verify:
             chunks = dataclasses.replace(chunks, checksums=None)
         dtype, nbytes = torch_dtype(chunks.dtype), region_bytes([(entry, boxes)])
-        return Located(chunks, self._parts[use], dtype, nbytes)
+        return Located(chunks, self._parts[use], dtype, nbytes, self.checkpoint.kin.get(entry.key))
 
 
 def _require_files(needs: Mapping[File, str]) -> None:

@@ -22,6 +22,7 @@ from xla_dcp.transfer.parts import ranges_of
 from xla_dcp.transfer.reading import Located
 
 _LOG = logging.getLogger("xla_dcp")
+_BATCHES_IN_STAGING = 6
 
 
 @contextmanager
@@ -66,11 +67,12 @@ def stripes_of(checkpoint: Checkpoint, ranks: int) -> Stripes:
 
 def groups_of(checkpoint: Checkpoint, group_bytes: int) -> dict[str, int]:
     """Neighbouring keys, of about `group_bytes` in all. A larger tensor is a group of its own."""
-    groups, number, used = {}, 0, 0
+    groups, number, used, last = {}, 0, 0, None
     for key, entry in checkpoint.entries.items():
-        if used + entry.nbytes > group_bytes:
+        is_kin = (kin := checkpoint.kin.get(key)) is not None and kin == last
+        if used + entry.nbytes > group_bytes * (_BATCHES_IN_STAGING if is_kin else 1):
             number, used = number + 1, 0
-        groups[key], used = number, used + entry.nbytes
+        groups[key], used, last = number, used + entry.nbytes, kin
     return groups
 
 

@@ -14,6 +14,7 @@ from xla_dcp.format.chunks import BITS
 from xla_dcp.geometry.boxes import Slices
 
 Array = NDArray[Any]
+_STRIP, _STRIP_WORTH = 16, 1 << 16
 _TORCH_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
@@ -32,7 +33,13 @@ class HostBuffer:
         out[...] = self.array[where]
 
     def write(self, where: Slices, data: Array) -> None:
-        self.array[where] = data
+        if data.size < _STRIP_WORTH or data.strides[-1] == data.itemsize:
+            self.array[where] = data
+            return
+        # A transposed copy is twice as fast if the rows that it reads from stay in the cache.
+        out, width = self.array[where], max(_STRIP, data.shape[-1] * _STRIP_WORTH // 8 // data.size)
+        for at in range(0, data.shape[-1], width):
+            out[..., at : at + width] = data[..., at : at + width]
 
 
 class TorchBuffer:

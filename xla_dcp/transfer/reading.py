@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
-from more_itertools import chunked, constrained_batches
+from more_itertools import chunked, constrained_batches, flatten
 from numpy.typing import NDArray
 
 from xla_dcp.format.chunks import BITS, Chunks, aligned
@@ -47,6 +47,8 @@ class Located(NamedTuple):
     dtype: Any
     """That of the chunks, as `Destination.open` takes it."""
     nbytes: int
+    kin: str | None = None
+    """Neighbours with the same lie in the same bytes, so they are read together if they fit."""
 
 
 Locations = Mapping[tuple[str, tuple[Box, ...]], Located]
@@ -126,9 +128,18 @@ class Pipeline:
         """The groups of targets that are opened together. Without sharing, a batch has one."""
         cut = partial(constrained_batches, max_size=self._budget.batch_bytes, strict=False)
         if sharing is None:
-            return [[group] for group in enumerate(cut(work, get_len=self._weight))]
+            batches = cut(self._families(work), get_len=lambda own: sum(map(self._weight, own)))
+            return [[(n, list(flatten(batch)))] for n, batch in enumerate(batches)]
         groups = [(n, list(own)) for n, own in groupby(work, lambda one: sharing.groups[one[0]])]
         return list(cut(groups, get_len=lambda group: sum(map(self._weight, group[1]))))
+
+    def _families(self, work: Sequence[_Work]) -> Iterator[Sequence[_Work]]:
+        room = self._budget.staging_bytes
+        for kin, own in groupby(work, lambda one: one[2] and one[2].kin):
+            if kin is None:
+                yield from zip(own)
+            else:
+                yield from constrained_batches(own, room, get_len=self._weight, strict=False)
 
     def _weight(self, work: _Work) -> int:
         _, target, located, _ = work
