@@ -216,9 +216,9 @@ def test_the_example_runs_under_torchrun(tmp_path):
 
 @pytest.mark.xla
 def test_the_example_is_stopped_on_xla_and_resumes(tmp_path):
-    assert _example(tmp_path, stop_at=20) == 143
+    assert _example(tmp_path, stop_at=20, CPU_NUM_DEVICES="2") == 143
     assert 20 <= steps(tmp_path)[-1] < 60
     assert not (tmp_path / "model.safetensors").exists()
-    assert _example(tmp_path) == 0
+    assert _example(tmp_path, CPU_NUM_DEVICES="2") == 0
     assert steps(tmp_path)[-1] == 60
     assert (tmp_path / "model.safetensors").exists()

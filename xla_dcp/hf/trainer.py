@@ -20,7 +20,7 @@ from xla_dcp.hf import trainer_checks as checks
 from xla_dcp.hf import trainer_stock as stock
 from xla_dcp.hf.trainer_progress import Pace, Position, Progress, generators, set_generators
 from xla_dcp.hf.trainer_run import TrainerRun
-from xla_dcp.hf.trainer_weights import gathered, keeping_ties, without_wrapper
+from xla_dcp.hf.trainer_weights import bare, gathered, keeping_ties, without_wrapper
 from xla_dcp.manager.manager import CheckpointManager
 from xla_dcp.ranks.calls import has_process_group, ranks_of
 from xla_dcp.state.trainable import Trainable
@@ -124,7 +124,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         # Under SPMD, transformers takes every host for the first.
         writes = self.args.should_save and (ranks.is_first or self.args.save_on_each_node)
         weights = gathered(self.model, keep=writes)
-        with ranks.call("save_model"), _setting(self, "model", without_wrapper(self.model)):
+        with ranks.call("save_model"), self._bare_model():
             if writes:
                 self._save(output_dir, weights)
         if self.args.push_to_hub and not _internal_call:
@@ -213,10 +213,14 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         super()._run_epoch(**loop)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if (now := self._run.resumed_generators) is None:
-            super()._load_rng_state(checkpoint)
-        else:
+        if (now := self._run.resumed_generators) is not None:
             set_generators(now)
+            return
+        try:
+            super()._load_rng_state(checkpoint)
+        except KeyError as error:
+            if error.args != ("xla",):  # One from a CPU or a GPU has no such generator.
+                raise
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """transformers calls this after each step, and again after each epoch."""
@@ -258,8 +262,11 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         best = self.state.best_model_checkpoint
         if not (os.path.isdir(best) and stock.is_whole(best)):
             self._run.restore_model(best)
-        elif stock.has_adapter(best) or stock.needs_own_loader(best, self):
+        elif stock.needs_own_loader(best, self):
             super()._load_best_model()
+        elif stock.has_adapter(best):
+            with self._bare_model():
+                super()._load_best_model()
         else:
             stock.restore_weights(self.model, best)
 
@@ -273,6 +280,11 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
                 "save_model or xla_dcp.restore"
             )
         return self._training
+
+    @contextmanager
+    def _bare_model(self) -> Iterator[None]:
+        with bare(self.model) as model, _setting(self, "model", model):
+            yield
 
     def _run_uri(self, output_dir: str) -> str:
         """Each trial of a search has a folder of its own."""
@@ -293,7 +305,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             self._prepare_for_training(max_steps, self._loader, folder)
             return
         if has_adapter := stock.has_adapter(folder):
-            self._load_from_checkpoint(folder)
+            with self._bare_model():
+                self._load_from_checkpoint(folder)
         self._prepare_for_training(max_steps, self._loader, None)
         if not has_adapter:
             stock.restore_weights(self.model, folder)

@@ -7,13 +7,34 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from xla_dcp.state.names import unwrapped
+from xla_dcp.state.names import WRAPPERS, unwrapped
 from xla_dcp.tensors.adapters import data_identity
 
 
 def without_wrapper(model: Any) -> Any:
     """XLA's FSDPv2 keeps the model as its only child."""
     return dict(model.named_children()).get("_orig_module", model)
+
+
+@contextmanager
+def bare(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """With no wrapper at any depth. peft finds weights by its modules' names, or finds none."""
+    replaced = []
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if name not in WRAPPERS and (inner := _inside_wrappers(child)) is not child:
+                replaced.append((parent, name, child))
+                setattr(parent, name, inner)
+    try:
+        yield _inside_wrappers(model)
+    finally:
+        for parent, name, child in replaced:
+            setattr(parent, name, child)
+
+
+def _inside_wrappers(module: torch.nn.Module) -> torch.nn.Module:
+    inner = (child for name, child in module.named_children() if name in WRAPPERS)
+    return next(map(_inside_wrappers, inner), module)
 
 
 @contextmanager
