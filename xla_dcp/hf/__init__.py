@@ -4,17 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from xla_dcp.hf.exporting import export
+    from xla_dcp.hf.loading import from_pretrained
     from xla_dcp.hf.trainer import CheckpointMixin, Trainer
 
 # Imported on first use, since transformers' Trainer alone takes seconds to import.
 _LAZY = {
     "CheckpointMixin": "trainer",
     "Trainer": "trainer",
+    "export": "exporting",
+    "from_pretrained": "loading",
 }
 
 __all__ = [
     "CheckpointMixin",
     "Trainer",
+    "export",
+    "from_pretrained",
 ]
 
 if not TYPE_CHECKING:

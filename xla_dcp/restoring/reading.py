@@ -175,16 +175,17 @@ class Reading:
             identity = request.target.identity
             kept = first.setdefault(id(request) if identity is None else identity, request)
             one, other = kept.entry, request.entry
-            apart = (one.tied_to or one.key) != (other.tied_to or other.key)
-            if apart and not self._are_equal(one, other, request.target.boxes):
+            if not self.are_equal(one, other, request.target.boxes):
                 raise StateMismatchError(
                     f"{one.key!r} and {other.key!r} are one tensor in the state, but hold "
                     f"different values in {self.checkpoint.uri}; untie them, or leave one out"
                 )
         return list(first.values())
 
-    def _are_equal(self, one: Entry, other: Entry, boxes: Sequence[Box]) -> bool:
-        if one.dtype != other.dtype:
+    def are_equal(self, one: Entry, other: Entry, boxes: Sequence[Box]) -> bool:
+        if (one.tied_to or one.key) == (other.tied_to or other.key):
+            return True
+        if (one.dtype, one.shape) != (other.dtype, other.shape):
             return False
         for box in boxes:
             for band in cut_into_bands(box, self.budget.batch_bytes // ITEMSIZES[one.dtype]):

@@ -1,7 +1,7 @@
 """What every writer of a conversion takes: the selected keys, and their data after any cast."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 
@@ -15,27 +15,29 @@ from xla_dcp.tools.bands import SLICE_ELEMENTS, Bands
 from xla_dcp.tools.selection import Selection
 from xla_dcp.transfer.buffers import allocate_pages
 
-# Narrower floats are quantised weights, which mean nothing without their scales.
-_CAST = ("float16", "bfloat16", "float32", "float64")
-
 
 class Export:
+    # Narrower floats are quantised weights, which mean nothing without their scales.
+    CAST = ("float32", "float16", "bfloat16", "float64")
+
     def __init__(
         self,
         reading: Reading,
         selection: Selection,
         dtype: str | None,
         sources: Sequence[Checkpoint],
+        uncast: Collection[str] = (),
     ) -> None:
         self.reading, self.tree, self.entries = reading, selection.tree, selection.entries
-        self._dtype, self._sources = dtype, sources
+        self._dtype, self._sources, self._uncast = dtype, sources, uncast
         self._overflowed: dict[str, None] = {}
         self._meter = Meter(None, 0)
         # One buffer for every cast, since malloc holds on to many freed ones.
         self._room = torch.from_numpy(allocate_pages(SLICE_ELEMENTS * ITEMSIZES["float64"]))
 
     def dtype_of(self, entry: Entry) -> str:
-        is_cast = entry.dtype in _CAST and not entry.is_counter  # bfloat16 cannot count past 256.
+        # bfloat16 cannot count past 256.
+        is_cast = entry.dtype in self.CAST and not (entry.is_counter or entry.key in self._uncast)
         return self._dtype if self._dtype and is_cast else entry.dtype
 
     def nbytes_of(self, entry: Entry) -> int:

@@ -11,7 +11,7 @@ from xla_dcp.stores.base import ConflictError, Store, is_plain_name
 from xla_dcp.stores.uris import StorageOptions, open_store, split
 
 Format = Literal["xla-dcp", "safetensors", "torch"]
-_INDEX_NAME, _INDEX_SUFFIX = "model.safetensors.index.json", ".safetensors.index.json"
+INDEX_NAME, _INDEX_SUFFIX = "model.safetensors.index.json", ".safetensors.index.json"
 _BY_SUFFIX: dict[str, Format] = {
     ".safetensors": "safetensors",
     **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch"),
@@ -66,7 +66,7 @@ def find_target(uri: str, to: Format | None, storage_options: StorageOptions) ->
         file = open_store(uri, storage_options).uri
         raise CheckpointError(f"{file} is a file, and this target is a folder; pick another name")
     if chosen == "safetensors":
-        return Target(chosen, open_store(uri, storage_options), _INDEX_NAME)
+        return Target(chosen, open_store(uri, storage_options), INDEX_NAME)
     return Target(chosen, checkpoint_store(uri, storage_options), METADATA)
 
 
