@@ -20,9 +20,9 @@ ENVIRONMENTS = {
     "on_dtensor": ("benchmark-plain", TORCH["plain"], ["torch-checkpointing"]),
     "on_jax": ("benchmark-jax", [], ["jax", "orbax-checkpoint"]),
 }
-ENVIRONMENTS["at_scale"] = ENVIRONMENTS["floor"] = ENVIRONMENTS["on_trainer"] = ENVIRONMENTS[
-    "on_xla"
-]
+ENVIRONMENTS |= dict.fromkeys(
+    ("at_scale", "floor", "on_layout", "on_trainer"), ENVIRONMENTS["on_xla"]
+)
 ENVIRONMENTS["on_bucket"] = ENVIRONMENTS["on_tier"] = ENVIRONMENTS["on_dtensor"]
 
 
@@ -62,6 +62,10 @@ def suites(tmpfs, disk, endpoint):
             ("on_trainer.pause", name, disk, case)
             for case in TRAINER_CASES
             for name in (OURS, "stock Trainer")
+        ],
+        "layout": [
+            *((f"on_layout.{name}", OURS, tmpfs) for name in ("local", "shares", "many_keys")),
+            ("on_layout.bucket", OURS),
         ],
         "idle": [("on_dtensor.idle_step", OURS, tmpfs)],
         "dtensor": [("on_dtensor.dtensor", name, tmpfs) for name in ranks],
