@@ -9,6 +9,7 @@ import torch
 import xla_dcp
 from tests.layout.test_optimizers import APART, FUSED, assert_follows, build
 from tests.support.tensors import assert_same, noise
+from xla_dcp.layout import Rename, Transpose
 
 RULES = [
     {"rule": "Concat", "sources": ["q.weight", "k.weight"], "target": "qk.weight", "sizes": [4, 2]},
@@ -84,3 +85,20 @@ def test_factored_moments_must_be_excluded(cli, rules, tmp_path):
     cli(*words).refused("use --exclude to leave out 'optimizer.state.")
     cli(*words, "--exclude", "optimizer", expect=0)
     assert list(xla_dcp.load(tmp_path / "out")["model"]) == [f"{x}.weight" for x in FUSED]
+
+
+def test_a_converted_or_averaged_step_keeps_track_of_its_rules(cli, rules, tmp_path):
+    square, turn = noise((3, 3), torch.int32), {"rule": "Transpose", "name": "w"}
+    xla_dcp.save({"v": square}, tmp_path / "old")
+    (tmp_path / "first.json").write_text('[{"rule": "Rename", "source": "v", "target": "w"}]')
+    layout, run = ["--layout", rules([turn])], tmp_path / "run"
+    for words in [
+        ["convert", tmp_path / "old", run / "1", "--layout", tmp_path / "first.json", *layout],
+        ["average", run / "1", run / "1", "--output", run / "2"],
+        ["convert", run / "2", run / "3", *layout, "--reverse"],
+    ]:
+        cli(*words, expect=0)
+        with xla_dcp.CheckpointManager(run) as manager:
+            both = [Rename("v", "w"), Transpose("w")]
+            manager.restore(state := {"w": torch.zeros_like(square)}, layout=both)
+        assert_same(state, {"w": square.T})

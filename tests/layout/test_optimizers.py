@@ -1,5 +1,6 @@
 """Optimizer state follows its parameter, however the optimizer was saved."""
 
+import copy
 import warnings
 
 import pytest
@@ -118,9 +119,75 @@ def test_shapes_that_fit_in_two_ways_are_refused(tmp_path):
         state["model"].out.register_buffer("mask", torch.ones(4, 4))
     torch.save(as_dicts(old), tmp_path / "saved")
     with pytest.raises(StateMismatchError, match=r"without names.*exclude='optimizer'"):
-        xla_dcp.restore(new, tmp_path / "saved", layout=RULES)
-    xla_dcp.restore(new, tmp_path / "saved", layout=RULES, exclude="optimizer")
+        xla_dcp.restore(as_dicts(new), tmp_path / "saved", layout=RULES)
+    xla_dcp.restore(as_dicts(new), tmp_path / "saved", layout=RULES, exclude="optimizer")
     assert_holds(new["model"].out.weight, old["model"].out.weight.detach().T)
+    with pytest.warns(CheckpointWarning, match="in the order of the state"):
+        xla_dcp.restore(new, tmp_path / "saved", layout=RULES)
+    assert_follows(new, old)
+
+
+@pytest.mark.filterwarnings("ignore:'optimizer' was saved without names")
+@pytest.mark.parametrize("fuses", [False, True])
+def test_without_names_the_order_of_the_optimizer_in_the_state_counts(tmp_path, fuses):
+    def backwards(model):
+        return [
+            {"params": list(model.parameters())[:2][::-1]},
+            {"params": list(model.parameters())[2:]},
+        ]
+
+    twins = {"a": (4, 4), "b": (4, 4)}
+    old = build(twins | APART, steps=2, groups=backwards)
+    new = build(twins | (FUSED if fuses else APART), groups=backwards)
+    torch.save({"ema": old["model"].state_dict(), **as_dicts(old)}, tmp_path / "saved")
+    xla_dcp.restore(new, tmp_path / "saved", layout=RULES if fuses else RULES[1:])
+    for name in twins:
+        assert_same(*(x["optimizer"].state[getattr(x["model"], name).weight] for x in (new, old)))
+    moments = [x["optimizer"].state[x["model"].out.weight]["exp_avg"] for x in (new, old)]
+    assert_holds(moments[0], moments[1].T)
+
+
+def test_names_that_fit_two_modules_need_the_optimizer_to_tell_which(tmp_path):
+    old, new = (build(APART, steps=n) | {"ema": build(APART)["model"]} for n in (2, 0))
+    saved = {"ema": old["ema"], **by_names({key: old[key] for key in ("model", "optimizer")})}
+    xla_dcp.save(saved, tmp_path)
+    rule, moment = (
+        Transpose("model.out.weight"),
+        old["optimizer"].state[old["model"].out.weight]["exp_avg"].clone(),
+    )
+    with pytest.raises(StateMismatchError, match="fit several modules, which the rules treat"):
+        xla_dcp.restore(saved, tmp_path, layout=rule)
+    xla_dcp.restore(new, tmp_path, layout=rule)
+    assert_holds(new["optimizer"].state[new["model"].out.weight]["exp_avg"], moment.T)
+    xla_dcp.restore(saved, tmp_path, layout=Transpose("out.weight"))
+    assert_holds(saved["optimizer"]["state"]["out.weight"]["exp_avg"], moment.T)
+
+
+def test_moments_follow_the_weights_that_rename_puts_in_their_place(tmp_path):
+    old, new = build(APART, steps=2), build(FUSED)
+    xla_dcp.save(old | {"ema": copy.deepcopy(old["model"])}, tmp_path)
+    xla_dcp.restore(new, tmp_path, rename={"ema": "model"}, layout=RULES, strict=False)
+    assert_follows(new, old)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize("groups", [None, by_decay])
+def test_dcps_load_pairs_by_position_in_the_order_of_the_new_model(tmp_path, steps, groups):
+    old = build(APART, steps=2, groups=groups)
+    new = build(dict(reversed(FUSED.items())), steps=steps, groups=groups)
+    xla_dcp.save(old, tmp_path)
+    planner = xla_dcp.XLALoadPlanner(layout=RULES)
+    with pytest.warns(CheckpointWarning, match="pairs them by position"):
+        dcp.load(new, storage_reader=xla_dcp.XLAReader(tmp_path), planner=planner)
+    assert_follows(new, old)
+
+
+def test_the_advised_key_is_the_parameters_number_in_the_new_optimizer(tmp_path):
+    old, _, _ = unequal_steps()
+    xla_dcp.save(old, tmp_path)
+    new = build(dict(reversed(FUSED.items())))
+    with pytest.raises(StateMismatchError, match=r"exclude='optimizer.state.2'"):
+        xla_dcp.restore(new, tmp_path, layout=RULES)
 
 
 @pytest.mark.parametrize("saver", SAVERS)
@@ -242,6 +309,15 @@ def test_a_tied_vocabulary_grows_and_its_moments_are_zero_there(tmp_path, steps)
     assert_holds(weight, torch.cat([saved.detach(), rest]))
     moment = old["optimizer"].state[saved]["exp_avg"]
     assert_holds(new["optimizer"].state[weight]["exp_avg"], torch.cat([moment, torch.zeros(3, 4)]))
+    train(new)
+    xla_dcp.restore(dicts := as_dicts(new), tmp_path, layout=[Resize("embed.weight")])
+    assert not dicts["optimizer"]["state"][0]["exp_avg"][5:].any()
+    for key in ("model.embed.weight", "model.head.weight"):
+        model = copy.deepcopy(new["model"]).to("meta")
+        model["head"].weight = model["embed"].weight
+        init = lambda name, _, key=key: torch.ones(8, 4) if name == key else None  # noqa: E731
+        xla_dcp.restore({"model": model}, tmp_path, layout=Resize("embed.weight"), init=init)
+        assert_holds(model["head"].weight, torch.cat([saved.detach(), torch.ones(3, 4)]))
     loaded = xla_dcp.load(tmp_path, layout=[Resize("embed.weight", size=8)])["model"]
     assert loaded["head.weight"] is loaded["embed.weight"]
 

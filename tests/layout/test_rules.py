@@ -81,6 +81,7 @@ def test_sizes_come_from_the_state_through_later_rules(tmp_path):
 
 MISFITS = [
     (Transpose("a.wieght"), "matches the end of no tensor's key; the closest is 'a.weight'"),
+    (Rename("a", "c"), r"so write 'a.{rest}'"),
     (Transpose("step"), "matches the end of no tensor's key"),
     ([Rename("a.weight", "x"), Transpose("a.weight")], "after the rules before it"),
     (Stack("gap.{i}", "gap"), "there is 'gap.2', but no 'gap.1'"),
@@ -251,3 +252,27 @@ def test_a_restarted_job_does_not_apply_its_rules_to_its_own_steps(tmp_path, tie
     with xla_dcp.CheckpointManager(tmp_path / "run") as manager:
         assert manager.restore(state, layout=[Transpose("w")]) == 4
         assert_holds(state["w"], square.T)
+
+
+def test_a_run_remembers_its_rules_however_the_script_changes(tmp_path):
+    square, turn = A[:, :3].clone(), Transpose("w")
+    xla_dcp.save({"w": square, "v": square, "embed": A}, tmp_path / "1")
+
+    def job(*rules, words=3):
+        state = {"w": torch.ones(3, 3), "v": torch.ones(3, 3), "embed": torch.ones(words, 4)}
+        with xla_dcp.CheckpointManager(tmp_path, every=1) as manager:
+            step = manager.restore(state, layout=rules)
+            manager.restore({"v": torch.ones(3, 3)}, keys="v")
+            manager.save(step + 1, state)
+        return [torch.equal(state[key], square.T) for key in "wv"]
+
+    assert job(turn) == job(turn) == job() == job(turn) == [True, False]
+    assert job(turn, Transpose("v")) == job(Transpose("v"), turn) == [True, True]
+    assert (
+        job(turn, Resize("embed"), words=4) == job(turn, Resize("embed"), words=5) == [True, True]
+    )
+    with pytest.warns(CheckpointWarning, match="through other layout rules"):
+        assert job(*reverse(turn), words=5) == [False, True]
+    assert job(turn, Transpose("v"), Resize("embed"), words=5) == [True, True]
+    with pytest.warns(CheckpointWarning, match="is now applied again"):
+        xla_dcp.load(xla_dcp.Run(tmp_path).uri(11), layout=turn)

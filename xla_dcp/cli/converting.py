@@ -20,10 +20,9 @@ from xla_dcp.tools.selection import Choice
 from xla_dcp.tools.targets import Format, find_target
 
 
-def _read_rules(_: click.Context, __: click.Parameter, path: str | None) -> list[Rule]:
-    if path is None:
-        return []
-    return parse_rules(arguments.read_file(path, limits.MAX_RULES_BYTES + 1), repr(path))
+def _read_rules(_: click.Context, __: click.Parameter, paths: Keys) -> list[Rule]:
+    files = ((arguments.read_file(path, limits.MAX_RULES_BYTES + 1), repr(path)) for path in paths)
+    return [rule for data, where in files for rule in parse_rules(data, where)]
 
 
 @click.command()
@@ -35,6 +34,7 @@ def _read_rules(_: click.Context, __: click.Parameter, path: str | None) -> list
 @click.option(
     "--layout",
     metavar="FILE",
+    multiple=True,
     callback=_read_rules,
     help="JSON rules that fuse, split, stack, transpose or resize tensors, before keys are chosen.",
 )

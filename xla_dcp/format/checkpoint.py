@@ -1,7 +1,7 @@
 """What a reader needs from a checkpoint, whichever program wrote it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -42,6 +42,8 @@ class Checkpoint(ABC):
         """Values that came with the index, and so have no chunks. Looking one up may raise."""
         self.remade: Mapping[str, Mosaic] = {}
         """The tensors that layout rules have put together."""
+        self.moments: Collection[str] = ()
+        """Those of them that are an optimizer's."""
         self.kin: Mapping[str, str] = {}
         """For those that take some columns of a saved one, its key. They share all their bytes."""
 

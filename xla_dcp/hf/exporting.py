@@ -23,6 +23,7 @@ from xla_dcp.layout import reverse
 from xla_dcp.options import DEFAULT_MEMORY_LIMIT, Progress, ReadOptions, bytes_of
 from xla_dcp.restoring.laying_out import lay_out
 from xla_dcp.restoring.opening import open_checkpoint
+from xla_dcp.restoring.outlines import Outline
 from xla_dcp.restoring.reading import Reading
 from xla_dcp.state.frozen import FROZEN_KEY
 from xla_dcp.state.names import WRAPPERS_AND_DDP, unwrapped
@@ -164,7 +165,7 @@ def _of_model(
     if made_up:
         wanted = {name: shapes[key] for key, name in translation.names.items()}
         rename: Callable[[str], str] = lambda key: made_up.get(key, key)  # noqa: E731
-        reading, names, _ = lay_out(reading, reverse(translation.rules), wanted, rename)
+        reading, names, _ = lay_out(reading, reverse(translation.rules), Outline(wanted), rename)
         found = (x for x in translation.names.values() if x in names.exact and x not in entries)
         entries |= {name: reading.checkpoint.entries[names.exact[name].node.key] for name in found}
     model.config.architectures = [type(model).__name__]

@@ -20,7 +20,7 @@ def apply_rules(rules: Sequence[Rule], table: Table, shapes: Mapping[str, Shape]
     for position, rule in enumerate(rules):
         try:
             changes = list(rule._changes(table, partial(targets.wanted, position + 1, 0)))
-            if not changes:
+            if not (changes or rule._may_idle):
                 raise MisfitError(_describe_idle(rule, table, position))
             table.replace(*([item for one in changes for item in one[n]] for n in (0, 1)))
         except MisfitError as error:
@@ -54,6 +54,8 @@ class _Targets:
 
 def _describe_idle(rule: Rule, table: Table, position: int) -> str:
     text = rule._sources[0].text
+    if any(f".{text}." in f".{item.name}" for item in table.items):
+        return f"it must match the end of a tensor's key, so write {text + '.{rest}'!r}"
     length = text.count(".") + 1
     ends = dict.fromkeys(".".join(item.name.split(".")[-length:]) for item in table.items)
     near = difflib.get_close_matches(text[:300], list(ends)[:_MAX_CANDIDATES], 1, cutoff=0.3)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from string import Formatter
 from typing import NamedTuple
 
@@ -40,7 +41,11 @@ class Pattern:
         kinds.update({fields[-1]: ".+"} if parts[-1] == "\0" and fields else {})
         kinds.update({number: _NUMBER} if number else {})
         groups = (re.escape(x) + (f"(?P<{f}>{kinds[f]})" if f else "") for x, f in self._pieces)
-        self._regex = re.compile(f"(?:^|(?<=\\.)){''.join(groups)}\\Z", re.DOTALL)
+        self._source = f"(?:^|(?<=\\.)){''.join(groups)}\\Z"
+
+    @cached_property
+    def _regex(self) -> re.Pattern[str]:
+        return re.compile(self._source, re.DOTALL)
 
     def match(self, key: str) -> Match | None:
         """The longest, where there are several."""

@@ -30,6 +30,7 @@ class Rule(ABC):
 
     _sources: list[Pattern]
     _targets: list[Pattern]
+    _may_idle = False
     _number = ""
     """The placeholder that only one side has."""
 
@@ -280,7 +281,7 @@ class Transpose(Rule):
         return swapped(known, self.dim0 % len(known), self.dim1 % len(known)) if known else None
 
     def _reversed(self) -> Rule:
-        return self
+        return Transpose(self.name, self.dim1, self.dim0)
 
 
 @dataclass(frozen=True)
@@ -308,7 +309,7 @@ class Resize(Rule):
     def _changes(self, table: Table, wanted: Wanted) -> Iterator[Change]:
         found = dict.fromkeys(item for item, _ in table.matching(self._sources[0]))
         shapes = {item: shape for item in found if (shape := self._shape(item, wanted)) is not None}
-        if found and not shapes:
+        if found and not (shapes or self._may_idle):
             raise MisfitError(
                 f"no state has {next(iter(found)).name!r} to tell its size; give size="
             )

@@ -151,7 +151,7 @@ class Generation:
             order = self._mark.generation, self._mark.job, self._serial
             known = run_digest(self._history.store), footing.highest_sequence, self._due
             stamp = Stamp(step, *order, self._after, *known, tuple(waiting()))
-        layout = self._history.layout or ""
+        layout = self._history.layout or ()
         return Notes(lineage=footing.lineage, rollback=footing.rollback, local=stamp, layout=layout)
 
     def committed(self) -> None:

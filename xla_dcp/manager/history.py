@@ -59,7 +59,7 @@ class History:
         self._last: Identity | None = None
         self._sequence = 0
         self._rollback: int | None = None
-        self.layout: str | None = None
+        self.layout: tuple[str, ...] | None = None
         """For the notes. None until the job's first restore or save."""
         self._said: set[object] = set()
 
@@ -122,7 +122,7 @@ class History:
         notes = Notes(
             sequence, metrics, abandoned, self._lineage, tuple(promised.items()), self._rollback
         )
-        notes = replace(notes, layout=self.layout or "")
+        notes = replace(notes, layout=self.layout or ())
         if self._rollback < rollback.rollback and self._is_news(rollback.rollback):
             warnings.append(
                 f"{self.store.uri} has been rolled back to step {rollback.target[0]}, so this "

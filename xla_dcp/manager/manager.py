@@ -40,7 +40,6 @@ from xla_dcp.ranks.calls import Ranks, Timeout, ranks_of
 from xla_dcp.ranks.interrupts import uninterrupted
 from xla_dcp.ranks.save_queue import SAVES
 from xla_dcp.restoring.choosing import Init, Matching
-from xla_dcp.restoring.laying_out import fingerprint
 from xla_dcp.saving.save import Saved, capture_together, last_name
 from xla_dcp.saving.snapshot import snapshot
 from xla_dcp.state.names import Keys, Rename
@@ -258,8 +257,10 @@ class CheckpointManager:
             resumption = Resumption(self._uri, self._history, ranks, step, self._tier)
             found = resumption.run(state, options, matching)
             # A step that is named in the middle of a job may be read only to be evaluated.
-            if step is None or self._history.layout is None:
-                self._history.layout = fingerprint(matching.rules)
+            if self._history.layout is None or (step is None and matching.rules):
+                self._history.layout = tuple(
+                    dict.fromkeys((*(self._history.layout or ()), *resumption.layout))
+                )
         self._restored_step, self.last_restore = found or (None, None)
         self._preemption.restart_clock()
         self._preemption.poll()
@@ -323,7 +324,7 @@ class CheckpointManager:
         reach: Reach,
     ) -> None:
         began, history, self._restored_step = time.perf_counter(), self._history, None
-        history.layout = history.layout or ""
+        history.layout = history.layout or ()
         blocking, warnings = self._blocking or reach == "last", []
 
         def finish(pause: float | None = None) -> list[str]:

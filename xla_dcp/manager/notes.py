@@ -9,8 +9,8 @@ import msgspec
 import xxhash
 
 from xla_dcp.errors import CheckpointError, MalformedError
-from xla_dcp.format.checkpoint import Checkpoint
 from xla_dcp.format.index import NativeCheckpoint
+from xla_dcp.layout import noting
 
 Identity = tuple[int, str]
 """A step and the attempt that saved it, since a step may be saved again."""
@@ -73,14 +73,15 @@ class Notes:
     """The metrics of the checkpoint that it replaced, which hold if it has the same `weights`."""
     weights: str = ""
     local: Stamp | None = None
-    layout: str = ""
-    """A fingerprint of the layout rules that the job restored with. The step needs them no more."""
+    layout: tuple[str, ...] = ()
+    """The layout rules that the state has been through. They are noted beside the run's own."""
 
 
 def encode_notes(notes: Notes) -> dict[str, Any]:
     fields = msgspec.to_builtins(notes, order="deterministic")
     numbers = {"metrics": encode_metrics(notes.metrics), "carried": encode_metrics(notes.carried)}
-    return {_KEY: fields | numbers}
+    layout = {noting.NOTES_KEY: texts} if (texts := fields.pop("layout")) else {}
+    return {_KEY: fields | numbers, **layout}
 
 
 def decode_notes(checkpoint: NativeCheckpoint) -> Notes:
@@ -88,14 +89,10 @@ def decode_notes(checkpoint: NativeCheckpoint) -> Notes:
         notes = msgspec.convert(checkpoint.header.notes.get(_KEY, {}), Notes, strict=False)
     except msgspec.ValidationError as error:
         raise MalformedError(f"its notes on the run are malformed ({error})") from None
+    notes = replace(notes, layout=noting.noted_in(checkpoint.header.notes))
     if notes.carried and notes.weights == weights_digest(checkpoint):
         return replace(notes, metrics=notes.carried | notes.metrics)
     return notes
-
-
-def noted_layout(checkpoint: Checkpoint) -> object:
-    notes = checkpoint.header.notes.get(_KEY)
-    return notes.get("layout") if isinstance(notes, dict) else None
 
 
 def weights_digest(checkpoint: NativeCheckpoint) -> str:

@@ -16,18 +16,18 @@ from xla_dcp.errors import (
     warn,
 )
 from xla_dcp.format.checkpoint import ReplacedError
+from xla_dcp.layout import noting
 from xla_dcp.manager.history import History
 from xla_dcp.manager.local_steps import LocalSteps
 from xla_dcp.manager.local_tier import LocalTier
 from xla_dcp.manager.marks import FOLDER as MARKS
 from xla_dcp.manager.marks import read_marks
-from xla_dcp.manager.notes import Identity, noted_layout
+from xla_dcp.manager.notes import Identity
 from xla_dcp.manager.steps import StepInfo, look_at, no_such_step, step_numbers, step_uri
 from xla_dcp.manager.traces import AFRESH, require_fresh_run
 from xla_dcp.options import ReadOptions
 from xla_dcp.ranks.calls import Ranks
 from xla_dcp.restoring.choosing import Matching
-from xla_dcp.restoring.laying_out import fingerprint
 from xla_dcp.restoring.reading import Reading
 from xla_dcp.restoring.restore import open_reading, run_restore
 from xla_dcp.stats import RestoreReport
@@ -46,15 +46,6 @@ class _Choice(NamedTuple):
     looks_damaged: bool = False
 
 
-def _restore(
-    state: Any, matching: Matching, ranks: Ranks, began: float, changed: set[str], reading: Reading
-) -> RestoreReport:
-    # One script is restarted many times, and a square that is transposed twice would still fit.
-    if matching.rules and noted_layout(reading.checkpoint) == fingerprint(matching.rules):
-        matching = replace(matching, layout=None)
-    return run_restore(state, reading, matching, ranks, began, changed)
-
-
 class Resumption:
     """One call of the manager's `restore`. The first rank chooses, so that all agree."""
 
@@ -67,18 +58,21 @@ class Resumption:
         self._chosen: Identity | None = None
         self._damaged: dict[Identity, str] = {}
         self._vanished = 0
+        self.layout: tuple[str, ...] = ()
+        """The rules that the state has been through, once it is restored."""
         self._on_success: Callable[[], None] = lambda: None
 
     def run(
         self, state: Any, options: ReadOptions, matching: Matching
     ) -> tuple[int, RestoreReport] | None:
         ranks, problem, earlier, changed = self._ranks, "", set[str](), set[str]()
+        self.layout = noting.noted_after((), matching.rules)
         while True:
             began, earlier, changed = time.perf_counter(), earlier | changed, set()
             step, copies, looks_damaged = self._agree_on_step(problem)
             if step is None:
                 break
-            restore = partial(_restore, state, matching, ranks, began, changed)
+            restore = partial(self._restore, state, matching, ranks, began, changed)
             try:
                 with ranks.together():
                     report = self._read(restore, step, copies, options)
@@ -112,6 +106,20 @@ class Resumption:
         if self._local is not None:
             self._local.settle(is_local=copies is not None)
         return None if step is None else (step, report)
+
+    def _restore(
+        self,
+        state: Any,
+        matching: Matching,
+        ranks: Ranks,
+        began: float,
+        changed: set[str],
+        reading: Reading,
+    ) -> RestoreReport:
+        noted = noting.noted_in(reading.checkpoint.header.notes)
+        rules = noting.still_to_apply(noted, matching.rules, reading.checkpoint.uri)
+        self.layout = noting.noted_after(noted, rules)
+        return run_restore(state, reading, replace(matching, layout=rules), ranks, began, changed)
 
     def _agree_on_step(self, problem: str) -> tuple[int | None, Copies | None, bool]:
         """A local step comes with its copies. The flag says whether its index looks damaged."""

@@ -35,7 +35,7 @@ def store_step(
     metrics: dict[str, float],
     ranks: Ranks,
     stamp: Stamp | None,
-    layout: str | None = None,
+    layout: tuple[str, ...] | None = None,
 ) -> Saved:
     """`save` gets the step's folder and, on the first rank, its notes.
 

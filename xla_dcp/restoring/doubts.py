@@ -28,7 +28,7 @@ class Doubts:
     def caution(self, keys: Iterable[str], text: str) -> None:
         self._cautions |= dict.fromkeys(keys, text)
 
-    def faults(self, used: Collection[str]) -> list[tuple[str, str]]:
+    def faults(self, used: Collection[str], *, by_position: bool = True) -> list[tuple[str, str]]:
         """What to leave out, and why. If there is none, this gives the warnings."""
         found = dict(self._refused[key] for key in reversed(self._refused) if key in used)
         alike = [one for key, one in self._alike.items() if key in used]
@@ -37,22 +37,22 @@ class Doubts:
             if odd := next((key for key in others if texts[key] != texts[first]), None):
                 values = f"{first!r} is {texts[first][:40]}, but {odd!r} is {texts[odd][:40]}"
                 found.setdefault(unit, f"{values}, and their parameters become one")
-        for text in dict.fromkeys(x for key, x in self._cautions.items() if key in used):
-            if not found:
-                warn(text)
+        cautions = list(dict.fromkeys(x for key, x in self._cautions.items() if key in used))
+        if by_position and (keys := {x for key, x in self.reordered.items() if key in used}):
+            cautions.append(
+                f"layout rules have changed the parameters of {name_some(sorted(keys))}, and its "
+                "state dict pairs them by position, in the order of the weights. xla_dcp.restore "
+                "pairs them by name if the state has the optimizer itself, and its module"
+            )
+        for text in () if found else cautions:
+            warn(text)
         return sorted(found.items())[:_MAX_FAULTS]
 
     def settle(self, used: Collection[str], option: str, *, by_position: bool) -> None:
         """Without a state. `option` is what chooses keys, and `by_position` that names get lost."""
-        if faults := self.faults(used):
+        if faults := self.faults(used, by_position=by_position):
             unit, why = faults[0]
             raise StateMismatchError(f"{why}; use {option} to leave out {unit!r}, or its optimizer")
-        if by_position and (keys := {x for key, x in self.reordered.items() if key in used}):
-            warn(
-                f"layout rules have changed the parameters of {name_some(sorted(keys))}. "
-                "load_state_dict pairs them by position, and the new model may have another "
-                "order; xla_dcp.restore with layout= pairs them by name"
-            )
 
     def _texts(self, keys: Collection[str]) -> dict[str, str]:
         entries = [self._stored.checkpoint.entries[key] for key in keys]

@@ -2,46 +2,42 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
 import msgspec
-from more_itertools import map_reduce, unique_everseen
+from more_itertools import flatten, is_sorted, map_reduce
 
-from xla_dcp.errors import name_some
 from xla_dcp.format.header import Step
 from xla_dcp.format.tree import Tree
 from xla_dcp.geometry.boxes import Shape
 from xla_dcp.layout.table import Item
 from xla_dcp.restoring.doubts import Doubts
+from xla_dcp.restoring.grafting import Grafter
 from xla_dcp.restoring.loader import ON_CPU, Loader
 from xla_dcp.restoring.optimizers import is_saved_optimizer, named_optimizers
-from xla_dcp.restoring.owners_of_state import keys_by_name, keys_by_shape
 from xla_dcp.restoring.pairing import SavedParameter, saved_parameters
+from xla_dcp.restoring.parameters import Groups, Weights, plain, sources_of
 from xla_dcp.restoring.reading import Reading
 from xla_dcp.restoring.redrawing import Draft
-from xla_dcp.state.names import WRAPPERS_AND_DDP, prefixes, unwrapped
+from xla_dcp.state.names import SavedNames, prefixes
 from xla_dcp.state.optimizers import NOTES_KEY, Named
 
 _SECTIONS = ("state", "param_groups")
 _LISTS = ("params", "param_names")
-# Only their names tell these from the moments of a parameter that has no dimensions.
-_SCALARS = ("step", "mu_product", "eta", "mu")
 
 
-@dataclass
-class _Made:
-    """A parameter that rules have made, and for each weight in it, the parameter that that was."""
+@dataclass(eq=False)
+class _Parameter:
+    """One in the new layout."""
 
     items: list[Item]
-    """Several, if they are tied."""
+    """Several if they are tied, and none if its weight is not known."""
+    first: SavedParameter
     sources: dict[str, SavedParameter | None]
-
-    @property
-    def first(self) -> SavedParameter:
-        return next(filter(None, self.sources.values()))
+    """For each weight that rules have put into it, the parameter that that was."""
 
 
 def belongs_to_optimizer(tree: Tree, step: Step) -> bool:
@@ -58,68 +54,58 @@ def _is_flat(tree: Tree) -> bool:
 
 
 class Follower:
-    def __init__(
-        self,
-        reading: Reading,
-        draft: Draft,
-        doubts: Doubts,
-        saved: Mapping[str, Item],
-        keys: Mapping[Item, str],
-    ) -> None:
-        """`saved` has the weights by saved key, and `keys` the keys of those that there are now."""
-        self._reading, self._draft, self._doubts = reading, draft, doubts
-        self._saved, self._keys, self._entries = saved, keys, draft.stored.entries
-        self._named = named_optimizers(draft.stored)
-        self._unwrapped = {unwrapped(key, WRAPPERS_AND_DDP): key for key in saved}
-        self._gone = {key for key, item in saved.items() if item not in keys}
-        self._heirs = defaultdict[str, list[Item]](list)
-        for item in keys:
-            for key in _sources(item) if item is not saved[item.first] else ():
-                self._heirs[key].append(item)
+    def __init__(self, reading: Reading, draft: Draft, doubts: Doubts, weights: Weights) -> None:
+        self._reading, self._draft, self._doubts, self._weights = reading, draft, doubts, weights
+        self._entries, self._named = draft.stored.entries, named_optimizers(draft.stored)
+        self._graft, self._gone = Grafter(draft, doubts).graft, weights.gone
 
-    def follow_all(self) -> None:
+    def follow_all(self, names: SavedNames) -> None:
         for tree in self._draft.stored.tree.walk() if self._gone else ():
             if is_saved_optimizer(tree):
-                self._follow(tree)
+                key = tree.node.key
+                self._follow(tree, self._weights.live_groups(key and names.new_name(key)))
             elif tree.is_dict and _is_flat(tree):
                 self._follow_flat(tree)
         if self._named:
             self._draft.notes[NOTES_KEY] = msgspec.to_builtins(self._named)
 
-    def _follow(self, tree: Tree) -> None:
-        key, top = tree.node.key, tree.children["param_groups"]
-        groups = self._read_groups(top)
+    def _follow(self, tree: Tree, live: Groups | None) -> None:
+        key, groups = tree.node.key, self._read_groups(tree.children["param_groups"])
         old = saved_parameters(tree, groups, self._named.get(key))
-        is_noted = any(one.keys for one in old) or self._find_keys(tree, old)
+        is_unnamed = not any(one.keys or one.name is not None for one in old)
+        if not any(one.keys for one in old):
+            self._find_keys(tree, old, live)
         for one in old:
-            one.keys = list(dict.fromkeys(map(self._saved_key, one.keys)))
-        touched = [one for one in old if self._gone.intersection(one.keys)]
-        if not touched:
+            one.keys = list(dict.fromkeys(map(self._weights.saved_key, one.keys)))
+        if self._gone.isdisjoint(flatten(one.keys for one in old)):
             return
         self._refuse_what_spans(tree, old)
-        kept = [one for one in old if not one.keys or not self._gone.issuperset(one.keys)]
-        for one in set(touched).difference(kept):
+        new = [*self._kept(old), *self._made_from(old)]
+        is_one_for_one = len({x.first for x in new}) == len(new) == len(old)
+        new = self._in_order(old, new, live, is_one_for_one)
+        for one in old:
             if one.state is not None:
                 self._draft.remove(one.state)
-        numbers = count(1 + max((x.number for x in old if type(x.number) is int), default=-1))
-        free = {one.number for one in touched}.difference(one.number for one in kept)
-        made = [self._add(tree, one, numbers, free) for one in self._made_from(old)]
-        new = [replace(one, keys=[k for k in one.keys if k not in self._gone]) for one in kept]
-        new = sorted(new + made, key=self._order)
-        self._list(tree, groups, new)
-        if is_noted or key in self._named:
-            was = self._named.get(key, Named("", {}))
-            noted = {str(one.number): (one.place, [*one.keys] * is_noted) for one in new}
-            self._named[key] = Named(was.kind, noted)
+        numbers = self._numbers(tree, old, new, is_one_for_one)
+        listed = [self._add(tree, *pair) for pair in zip(new, numbers, strict=True)]
+        lists = self._list(tree, groups, listed)
+        noted = {str(one.number): (one.place, [*one.keys]) for one in listed}
+        self._named[key] = Named(self._named[key].kind if key in self._named else "", noted)
+        if is_unnamed and not (is_one_for_one and live):
+            self._doubts.caution(
+                lists,
+                f"{key!r} was saved without names, so layout rules take it to have had its "
+                f"parameters in the order of {'the state' if live else 'the saved weights'}",
+            )
+        if not (is_one_for_one or live or isinstance(old[0].number, str)):
+            self._doubts.reordered |= dict.fromkeys(lists, key)
 
     def _follow_flat(self, tree: Tree) -> None:
         steps = [step for step in tree.children if isinstance(step, str)]
         settings = (x.removeprefix("param_groups.") for x in steps if x.startswith("param_groups."))
         names = list(dict.fromkeys(setting.rpartition(".")[0] for setting in settings))
-        old = {
-            name: SavedParameter(name, {}, 0, keys, name, None)
-            for name, keys in zip(names, keys_by_name(names, self._saved), strict=True)
-        }
+        old = {name: SavedParameter(name, {}, 0, [], name, None) for name in names}
+        self._find_keys(tree, list(old.values()), None)
         parts = defaultdict[str, dict[tuple[str, str], Tree]](dict)
         for step in steps:
             section, _, rest = step.partition(".")
@@ -129,152 +115,121 @@ class Follower:
                 self._draft.remove(tree.children[step])
         for made in self._made_from(list(old.values())):
             own = {key: parts[one.number] if one else {} for key, one in made.sources.items()}
-            for section, end in dict.fromkeys(slot for slots in own.values() for slot in slots):
+            for section, end in dict.fromkeys(flatten(own.values())):
                 trees = {key: slots.get((section, end)) for key, slots in own.items()}
                 step = f"{section}.{self._name(made)}{end}"
                 self._graft(tree, step, made.items[0], trees, tree.node.key)
 
-    def _made_from(self, old: Sequence[SavedParameter]) -> Iterator[_Made]:
-        owners = {key: one for one in old for key in one.keys}
-        items = dict.fromkeys(item for key in owners for item in self._heirs.get(key, ()))
-
-        def identity(item: Item) -> Hashable:
-            numbers = {key: str(id(owners.get(key))) for key in _sources(item)}
-            return item.mosaic.of(numbers), *numbers.values()
-
-        for tied in map_reduce(items, identity).values():
-            yield _Made(tied, {key: owners.get(key) for key in _sources(tied[0])})
-
-    def _add(
-        self, tree: Tree, made: _Made, numbers: Iterator[int], free: set[Any]
-    ) -> SavedParameter:
-        first, item, name = made.first, made.items[0], self._name(made)
-        if isinstance(number := first.number, str):
-            number = name
-        elif number in free and len(made.sources) == len(self._heirs[item.first]) == 1:
-            free.remove(number)
-        else:
-            number = next(numbers)
-        trees = {key: one.state if one else None for key, one in made.sources.items()}
-        state = None
-        if any(trees.values()):
-            state = self._graft(tree.children["state"], number, item, trees)
-        if state and len({id(one.group) for one in made.sources.values() if one}) > 1:
-            self._doubts.caution(
-                self._draft.leaves_under(state),
-                f"layout rules join parameters from different groups of {tree.node.key!r}; each "
-                "result is in the group of its first part, and has that group's settings",
-            )
-        keys = [self._keys[one] for one in made.items]
-        return SavedParameter(number, first.group, first.place, keys, first.name and name, state)
-
-    def _graft(
-        self, parent: Tree, step: Step, item: Item, trees: Mapping[str, Tree | None], unit: str = ""
-    ) -> Tree:
-        """Make one part of a parameter's state, from that part of each weight's."""
-        found = {key: tree for key, tree in trees.items() if tree is not None}
-        first = next(iter(found.values()))
-        new = self._draft.add(parent, step, first.node, item.place)
-        key, unit = new.node.key, unit or new.node.key
-        forms = {tree and (tree.node.kind, frozenset(tree.children)) for tree in trees.values()}
-        why = ""
-        if len(forms) > 1:
-            why = f"the parts of {item.name!r} do not all have such state as {first.node.key!r}"
-        elif first.node.kind in ("subclass", "array"):
-            why = f"{first.node.key!r} is quantised or packed, so it cannot follow {item.name!r}"
-        if not first.is_leaf:
-            for inner in first.children:
-                own = {k: x.children[inner] for k, x in found.items() if inner in x.children}
-                self._graft(new, inner, item, {k: own.get(k) for k in trees}, unit)
-        elif why:
-            self._draft.set_copy(key, self._entries[first.node.key], may_tie=False)
-        else:
-            why = self._fill(key, item, {k: x.node.key for k, x in found.items()}, unit)
-        if why:
-            self._doubts.refuse(self._draft.leaves_under(new), unit, why)
-        return new
-
-    def _fill(self, key: str, item: Item, olds: Mapping[str, str], unit: str) -> str:
-        """`olds` are the saved keys, by weight. Return why they cannot be mapped, if so."""
-        entries = {weight: self._entries[old] for weight, old in olds.items()}
-        first, *others = entries.values()
-        is_alike = all((x.kind, x.dtype) == (first.kind, first.dtype) for x in others)
-        fits = all(x.shape == self._entries[weight].shape for weight, x in entries.items())
-        is_count = not first.shape and first.key.rpartition(".")[2] in _SCALARS
-        if first.kind == "tensor" and is_alike and fits and not is_count:
-            self._draft.set_tensor(key, first, item.mosaic.of(olds))
-            return ""
-        self._draft.set_copy(key, first, may_tie=False)
-        if not is_alike:
-            return f"{name_some(olds.values(), 5)} differ in type, so cannot follow {item.name!r}"
-        for weight, x in entries.items():
-            if x.kind != "value" and (x.kind != "tensor" or math.prod(x.shape) != 1 or x.shape[1:]):
-                return (
-                    f"{x.key!r} is {list(x.shape)} for a parameter of "
-                    f"{list(self._entries[weight].shape)}, so it cannot follow {item.name!r}"
-                )
-        if others:
-            self._doubts.require_alike(key, unit, list(olds.values()))
-        return ""
-
-    def _name(self, made: _Made) -> str:
-        """Within its module, as the optimizer calls the first weight in it."""
-        key, first = unwrapped(self._keys[made.items[0]], WRAPPERS_AND_DDP), made.first
-        name = unwrapped(first.name or "", WRAPPERS_AND_DDP)
-        olds = (unwrapped(old, WRAPPERS_AND_DDP) for old in first.keys)
-        module = next((old[: -len(name)] for old in olds if name and old.endswith(name)), "")
-        return key.removeprefix(module)
-
-    def _order(self, one: SavedParameter) -> tuple[float, ...]:
-        """That of the weights, which is the best guess at the new optimizer's."""
-        return min((self._draft.place_of(key) for key in one.keys), default=(math.inf,))
-
-    def _saved_key(self, key: str) -> str:
-        """A module's state dict may leave out wrappers that its parameters' names have."""
-        is_saved = key in self._saved
-        return key if is_saved else self._unwrapped.get(unwrapped(key, WRAPPERS_AND_DDP), key)
-
-    def _find_keys(self, tree: Tree, old: Sequence[SavedParameter]) -> bool:
-        """Return whether they had to be inferred, since the optimizer has no names either."""
+    def _find_keys(self, tree: Tree, old: Sequence[SavedParameter], live: Groups | None) -> None:
+        """For an optimizer of which the checkpoint has not noted them."""
+        shapes, key = list(map(self._shape_of, old)), tree.node.key
+        changed = {self._entries[weight].shape for weight in self._gone}
         if all(one.name is not None for one in old):
-            names = [one.name or "" for one in old]
-            for one, keys in zip(old, keys_by_name(names, self._saved), strict=True):
-                one.keys = keys
-            return False
-        groups = list(map_reduce(old, lambda one: id(one.group), self._shape_of).values())
-        shapes = {shape for group in groups for shape in group}
-        if None not in shapes and shapes.isdisjoint(self._entries[k].shape for k in self._gone):
-            return False
-        fits = list(filter(None, (keys_by_shape(groups, one) for one in self._modules())))
-        key = tree.node.key
-        if len({self._gone.isdisjoint(keys) for keys in fits}) != 1:
+            keys = self._weights.by_name([one.name or "" for one in old], shapes, live)
+            why = f"the names in {key!r} fit several modules, which the rules treat differently"
+        elif None in shapes or not changed.isdisjoint(shapes):
+            groups = map_reduce(old, lambda one: id(one.group), self._shape_of)
+            keys = self._weights.by_position(list(groups.values()), live)
             why = f"{key!r} was saved without names, and its shapes do not tell whose state it has"
-            self._doubts.refuse(tree.leaf_keys(), key, why)
-            return False
-        for one, found in zip(old, fits[0], strict=True):
-            one.keys = self._draft.ties[found]
-        if not self._gone.isdisjoint(k for one in old for k in one.keys):
-            self._doubts.caution(
-                tree.children["param_groups"].leaf_keys(),
-                f"{key!r} was saved without names, so layout rules take its parameters to be in "
-                "the order of the saved weights, as parameters() gives them",
-            )
-        return True
+        else:
+            return
+        if keys is None:
+            advice = "; the optimizer itself, and its module, in a restore's state may tell"
+            self._doubts.refuse(tree.leaf_keys(), key, why + advice * (live is None))
+        for one, found in zip(old, keys or (), strict=False):
+            one.keys = self._draft.ties.get(found, [found]) if found else []
 
     def _shape_of(self, one: SavedParameter) -> Shape | None:
         entries = map(self._entries.__getitem__, one.state.leaf_keys() if one.state else ())
         shapes = {entry.shape for entry in entries if entry.is_tensor and entry.shape}
-        return shapes.pop() if len(shapes) == 1 else None
+        # That of a low-rank or flat moment is no weight's.
+        return shapes.pop() if len(shapes) == 1 and shapes <= self._weights.shapes else None
 
-    def _modules(self) -> Iterator[dict[str, Shape]]:
-        """The floating-point tensors of each saved dict, in order, with ties once."""
-        draft = self._draft
-        keys = sorted(self._saved.keys() & self._entries.keys(), key=lambda k: self._saved[k].place)
-        for own in map_reduce(keys, lambda key: draft.parents[draft.saved[key]]).values():
-            entries = map(
-                self._entries.__getitem__, unique_everseen(own, lambda k: draft.ties[k][0])
+    def _kept(self, old: Sequence[SavedParameter]) -> Iterator[_Parameter]:
+        for one in old:
+            keys = [key for key in one.keys if key in self._weights.saved]
+            if not keys or not self._gone.issuperset(keys):
+                yield _Parameter(
+                    [self._weights.saved[k] for k in keys if k not in self._gone], one, {}
+                )
+
+    def _made_from(self, old: Sequence[SavedParameter]) -> Iterator[_Parameter]:
+        owners = {key: one for one in old for key in one.keys}
+        items = dict.fromkeys(item for key in owners for item in self._weights.heirs.get(key, ()))
+
+        def identity(item: Item) -> Hashable:
+            numbers = {key: str(id(owners.get(key))) for key in sources_of(item)}
+            return item.mosaic.of(numbers), *numbers.values()
+
+        for tied in map_reduce(items, identity).values():
+            sources = {key: owners.get(key) for key in sources_of(tied[0])}
+            yield _Parameter(tied, next(filter(None, sources.values())), sources)
+
+    def _in_order(
+        self,
+        old: Sequence[SavedParameter],
+        new: list[_Parameter],
+        live: Groups | None,
+        is_one_for_one: bool,
+    ) -> list[_Parameter]:
+        """The order that the new optimizer has, or is likeliest to have."""
+        was, saved = {one: n for n, one in enumerate(old)}, self._weights.saved
+        new = sorted(new, key=lambda one: (was[one.first], [x.place for x in one.items]))
+        if is_one_for_one:
+            return new
+        if live is not None:
+            now = {item: n for n, item in enumerate(flatten(live))}
+            return sorted(
+                new, key=lambda one: min([len(now), *(now[x] for x in one.items if x in now)])
             )
-            yield {x.key: x.shape for x in entries if "float" in x.dtype or "complex" in x.dtype}
+        groups = {id(one.group): n for n, one in enumerate(old)}
+        places = [
+            (groups[id(x.group)], [saved[k].place for k in x.keys if k in saved]) for x in old
+        ]
+        if all(own for _, own in places) and is_sorted((n, min(own)) for n, own in places):
+            position = self._weights.position
+            new.sort(key=lambda one: (groups[id(one.first.group)], min(map(position, one.items))))
+        return new
+
+    def _numbers(
+        self, tree: Tree, old: Sequence[SavedParameter], new: list[_Parameter], is_one_for_one: bool
+    ) -> list[Any]:
+        if isinstance(old[0].number, str):
+            return [self._name(one) if one.sources else one.first.number for one in new]
+        if is_one_for_one:
+            return [one.first.number for one in new]
+        state = tree.children.get("state")
+        if tree.children.keys() <= {*_SECTIONS} and not (state and self._draft.children(state)):
+            return list(range(len(new)))
+        # What it keeps beside its parameters' state may refer to the saved numbers.
+        unused = count(1 + max((x.number for x in old if type(x.number) is int), default=-1))
+        return [next(unused) if one.sources else one.first.number for one in new]
+
+    def _add(self, tree: Tree, new: _Parameter, number: Any) -> SavedParameter:
+        first, keys = new.first, [self._weights.keys[item] for item in new.items]
+        trees = {key: one.state if one else None for key, one in new.sources.items()}
+        if not new.sources:
+            if first.state is not None:
+                self._draft.add_copy(tree.children["state"], number, first.state)
+            return replace(first, number=number, keys=keys or first.keys)
+        if any(trees.values()):
+            state = self._graft(tree.children["state"], number, new.items[0], trees)
+            if len({id(one.group) for one in new.sources.values() if one}) > 1:
+                self._doubts.caution(
+                    self._draft.leaves_under(state),
+                    f"layout rules join parameters from different groups of {tree.node.key!r}; "
+                    "each result is in the group of its first part, and has that group's settings",
+                )
+        return replace(first, number=number, keys=keys, name=first.name and self._name(new))
+
+    def _name(self, made: _Parameter) -> str:
+        """Within its module, as the optimizer calls the first weight in it."""
+        name, olds = plain(made.first.name or ""), map(plain, made.first.keys)
+        module = next((old[: -len(name)] for old in olds if name and old.endswith(name)), "")
+        keys = [
+            plain(self._weights.keys[item]) for item in sorted(made.items, key=lambda x: x.place)
+        ]
+        return next((key for key in keys if key.startswith(module)), keys[0]).removeprefix(module)
 
     def _refuse_what_spans(self, tree: Tree, old: Sequence[SavedParameter]) -> None:
         """State that is kept by position, for all parameters at once, as LBFGS's is."""
@@ -283,12 +238,13 @@ class Follower:
         total = sum(math.prod(entry.shape) for entry in weights if entry)
         for key in tree.leaf_keys():
             entry = self._entries[key]
-            is_foreign = key in self._saved and (key in self._gone or not tree.node.path)
+            is_weight = key in self._weights.saved and (key in self._gone or not tree.node.path)
             is_flat = len(old) > 1 and entry.shape == (total,)
-            is_loose = key not in own and not is_foreign and math.prod(entry.shape) > 1
+            is_loose = key not in own and not is_weight and math.prod(entry.shape) > 1
             if entry.is_tensor and (is_flat or is_loose):
                 why = f"{key!r} belongs to no one parameter, so it cannot follow the layout rules"
-                self._doubts.refuse([key], tree.node.key, why)
+                self._doubts.refuse(tree.children["param_groups"].leaf_keys(), tree.node.key, why)
+                return
 
     def _read_groups(self, top: Tree) -> list[dict[str, Any]]:
         """Only their members, since the settings may need trust that the state has yet to give."""
@@ -304,7 +260,10 @@ class Follower:
         )
         return list(groups) if fits else []
 
-    def _list(self, tree: Tree, groups: list[dict[str, Any]], new: list[SavedParameter]) -> None:
+    def _list(
+        self, tree: Tree, groups: list[dict[str, Any]], new: list[SavedParameter]
+    ) -> list[str]:
+        """Give the groups their new members, and return the keys that hold those."""
         members, changed = map_reduce(new, lambda one: id(one.group)), []
         for group in groups:
             own = members.get(id(group), [])
@@ -318,9 +277,4 @@ class Follower:
             edits += [(x, group[str(s)]) for s, x in own_tree.children.items() if s in _LISTS]
         for leaf, value in edits:
             self._draft.set_value(leaf, value)
-            if changed != groups:
-                self._doubts.reordered[leaf.node.key] = tree.node.key
-
-
-def _sources(item: Item) -> list[str]:
-    return item.mosaic.keys or [item.first]
+        return [leaf.node.key for leaf, _ in edits]

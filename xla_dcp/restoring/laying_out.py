@@ -1,30 +1,23 @@
 """From a checkpoint and layout rules to one that seems to have been saved in the new layout."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import msgspec
-import torch
-
-from xla_dcp.errors import CheckpointError
-from xla_dcp.format.chunks import checksum
 from xla_dcp.format.header import Node, Step
 from xla_dcp.format.tree import Tree
-from xla_dcp.geometry.boxes import Shape
 from xla_dcp.geometry.mosaics import Mosaic
+from xla_dcp.layout import noting
 from xla_dcp.layout.applying import apply_rules
 from xla_dcp.layout.rules import Rule
 from xla_dcp.layout.table import Item, Table
-from xla_dcp.ranks.calls import Ranks
 from xla_dcp.restoring.doubts import Doubts
 from xla_dcp.restoring.following import Follower, belongs_to_optimizer
+from xla_dcp.restoring.outlines import Outline
+from xla_dcp.restoring.parameters import Weights
 from xla_dcp.restoring.reading import Reading
 from xla_dcp.restoring.redrawing import Draft
 from xla_dcp.state.names import Rename, SavedNames
 from xla_dcp.state.rank_shards import shard_count
-from xla_dcp.state.walking import Part
-from xla_dcp.tensors.windows import global_shape
 
 
 class LaidOut(NamedTuple):
@@ -34,14 +27,16 @@ class LaidOut(NamedTuple):
 
 
 def lay_out(
-    reading: Reading, rules: Sequence[Rule], shapes: Mapping[str, Shape], rename: Rename = None
+    reading: Reading, rules: Sequence[Rule], outline: Outline, rename: Rename = None
 ) -> LaidOut:
-    """`shapes` are those of the state's tensors. Only optimizers' lists of parameters are read."""
+    """Only optimizers' lists of parameters are read."""
     stored = reading.checkpoint
     draft, names, doubts = Draft(stored), SavedNames(stored.tree, rename), Doubts(reading)
     saved = {item.first: item for item in _items(draft, names)}
     table = Table(saved, draft.ties)
-    apply_rules(rules, table, shapes, stored.uri)
+    apply_rules(rules, table, outline.shapes, stored.uri)
+    noting.warn_of_repeats(noted := noting.noted_in(draft.notes), rules, stored.uri)
+    draft.notes[noting.NOTES_KEY] = noting.noted_after(noted, rules)
     for key, item in saved.items():
         if item not in table.items:
             draft.remove(draft.saved[key])
@@ -49,37 +44,10 @@ def lay_out(
         item: item.first if item is (old := saved[item.first]) else _add(draft, item, old)
         for item in table.items
     }
-    Follower(reading, draft, doubts, saved, keys).follow_all()
+    Follower(reading, draft, doubts, Weights(draft, saved, keys, outline)).follow_all(names)
     view = draft.finish()
     given = {key: item.name for item, key in keys.items()}
     return LaidOut(reading.of(view), SavedNames(view.tree, rename, given), doubts)
-
-
-def fingerprint(rules: Sequence[Rule]) -> str:
-    return f"{checksum(ascii(list(rules)).encode()):016x}" if rules else ""
-
-
-def shapes_on_all_ranks(root: Part, rules: Sequence[Rule], ranks: Ranks) -> dict[str, Shape]:
-    """Pipeline stages each hold some tensors, yet all must see one checkpoint."""
-    own = {
-        part.key: global_shape(part.value)
-        for part in root.parts()
-        if isinstance(part.value, torch.Tensor) and not torch.nn.parameter.is_lazy(part.value)
-    }
-    if ranks.size == 1:
-        return own
-    digest = checksum(msgspec.msgpack.encode(own))
-    senders = ranks.decide((fingerprint(rules), digest), _first_with_each)
-    if len(senders) == 1:
-        return own
-    sent = own if ranks.rank in senders else {}
-    return ranks.decide(sent, lambda every: dict(chain.from_iterable(x.items() for x in every)))
-
-
-def _first_with_each(digests: list[tuple[str, int]]) -> set[int]:
-    if others := [rank for rank, one in enumerate(digests) if one[0] != digests[0][0]]:
-        raise CheckpointError(f"rank {others[0]} has other layout rules than rank 0")
-    return set({one: rank for rank, one in reversed(list(enumerate(digests)))}.values())
 
 
 def _items(draft: Draft, names: SavedNames) -> Iterator[Item]:

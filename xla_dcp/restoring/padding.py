@@ -18,7 +18,7 @@ _BAND_ELEMENTS = 1 << 18
 class _Padded(PiecesTarget):
     def __init__(self, target: Target, gaps: Sequence[Box]) -> None:
         super().__init__(target.shape, target.dtype, [(0,) * len(target.shape)], [target])
-        self._gaps = gaps
+        self._gaps, self.identity = gaps, target.identity
 
     def _bands(self) -> Iterator[tuple[int, Box]]:
         """The gaps on this host, each with the number of its box."""

@@ -180,6 +180,8 @@ class Reading:
                     f"{one.key!r} and {other.key!r} are one tensor in the state, but hold "
                     f"different values in {self.checkpoint.uri}; untie them, or leave one out"
                 )
+            if request.keeps_padding > kept.keeps_padding:
+                first[identity] = request
         return list(first.values())
 
     def are_equal(self, one: Entry, other: Entry, boxes: Sequence[Box]) -> bool:

@@ -33,7 +33,7 @@ class Draft:
         self._remade: dict[str, Mosaic] = {}
         self._copies: dict[str, str] = {}
         self._values: dict[str, Any] = {}
-        self._added: dict[str, Tree] = {}
+        self._moments: set[str] = set()
         self._untied: set[str] = set()
 
     def children(self, tree: Tree) -> dict[Step, Tree]:
@@ -43,10 +43,6 @@ class Draft:
 
     def leaves_under(self, tree: Tree) -> list[str]:
         return [node.key for node in self._nodes(tree) if node.kind == "leaf"]
-
-    def place_of(self, key: str) -> Place:
-        tree = self._added.get(key) or self.saved.get(key)
-        return self.places[tree] if tree else (len(self.places),)
 
     def remove(self, tree: Tree) -> None:
         self.children(self.parents[tree]).pop(tree.node.path[-1])
@@ -61,10 +57,17 @@ class Draft:
             step, key = f"{step_text(step)}'", f"{key}'"
         tree = Tree(replace(like, path=(*parent.node.path, step), key=key))
         self.children(parent)[step], self.parents[tree], self.places[tree] = tree, parent, place
-        self._added[key] = tree
         return tree
 
-    def set_tensor(self, key: str, like: Entry, mosaic: Mosaic) -> None:
+    def add_copy(self, parent: Tree, step: Step, tree: Tree) -> None:
+        new = self.add(parent, step, tree.node, self.places[tree])
+        if tree.is_leaf:
+            self.set_copy(new.node.key, self.stored.entries[tree.node.key], may_tie=True)
+        for inner, child in tree.children.items():
+            self.add_copy(new, inner, child)
+
+    def set_tensor(self, key: str, like: Entry, mosaic: Mosaic, *, is_moment: bool = False) -> None:
+        self._moments.update([key] * is_moment)
         shape = mosaic.shape
         self._entries[key] = replace(like, key=key, shape=shape, grid=None, at=0, order=())
         self._remade[key] = mosaic
@@ -83,12 +86,15 @@ class Draft:
         entries = self._retied(sorted(self._entries.values(), key=self._reading_order()))
         nodes = self._nodes(self.stored.tree) or [self.stored.tree.node]
         header = replace(self.stored.header, entries=entries, nodes=nodes, notes=self.notes)
-        return RemadeCheckpoint(self.stored, header, self._remade, self._copies, self._values)
+        view = RemadeCheckpoint(self.stored, header, self._remade, self._copies, self._values)
+        view.moments = self._moments
+        return view
 
     def _nodes(self, tree: Tree) -> list[Node]:
         """Empty for a container that has lost all that it held."""
         children = list(self._children.get(tree, tree.children).values())
-        if tree in self._children and tree.is_dict:
+        is_numbered = all(type(child.node.path[-1]) is int for child in children)
+        if tree in self._children and tree.is_dict and not is_numbered:
             children.sort(key=self.places.__getitem__)
         below = [node for child in children for node in self._nodes(child)]
         return [tree.node, *below] if below or not tree.children else []

@@ -16,10 +16,11 @@ from xla_dcp.ranks.calls import Ranks, Timeout, has_process_group, ranks_of
 from xla_dcp.ranks.interrupts import uninterrupted
 from xla_dcp.restoring.agreeing import agree
 from xla_dcp.restoring.choosing import Init, Matching
-from xla_dcp.restoring.laying_out import lay_out, shapes_on_all_ranks
+from xla_dcp.restoring.laying_out import lay_out
 from xla_dcp.restoring.loader import Loader
 from xla_dcp.restoring.matching import RestorePlan, walk_to_restore
 from xla_dcp.restoring.opening import open_checkpoint
+from xla_dcp.restoring.outlines import Outline, outline_of
 from xla_dcp.restoring.reading import Reading
 from xla_dcp.state.names import Keys, Rename, SavedNames, select
 from xla_dcp.state.walking import values_in
@@ -139,7 +140,7 @@ def load(
         try:
             reading, doubts = open_reading(uri, options), None
             if rules:
-                reading, _, doubts = lay_out(reading, rules, {})
+                reading, _, doubts = lay_out(reading, rules, Outline())
             loader, checkpoint = Loader(reading, *place), reading.checkpoint
             selected = select(checkpoint.tree, keys, checkpoint.uri)
             state = loader.subtree(checkpoint.tree, destination, "all", selected)
@@ -174,8 +175,8 @@ def run_restore(
         has_rules = ranks.anyone(bool(matching.rules))
         root = walk_to_restore(state, names)
         if has_rules:
-            shapes = shapes_on_all_ranks(root, matching.rules, ranks)
-            reading, names, doubts = lay_out(reading, matching.rules, shapes, matching.rename)
+            outline = outline_of(root, matching.rules, ranks)
+            reading, names, doubts = lay_out(reading, matching.rules, outline, matching.rename)
         if ranks.size > 1:
             end_step_together(values_in(root), ranks.anyone)
         loader = Loader(reading, ranks.rank, ranks.size)

@@ -179,7 +179,8 @@ class TensorSlots:
 
     def _read(self, slot: Slot, local: Local, entry: Entry, target: Target) -> None:
         """What a layout rule has added to the tensor keeps its values, or gets those of `init`."""
-        mosaic, rest = self._loader.reading.checkpoint.remade.get(entry.key), None
+        checkpoint, rest = self._loader.reading.checkpoint, None
+        mosaic = None if entry.key in checkpoint.moments else checkpoint.remade.get(entry.key)
         if mosaic and (gaps := mosaic.padding):
             rest = local
             if local.is_meta:

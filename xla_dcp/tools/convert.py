@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from xla_dcp.format.checkpoint import Checkpoint
 from xla_dcp.format.index import NativeCheckpoint
+from xla_dcp.layout.noting import NOTES_KEY
 from xla_dcp.layout.rules import Rule
 from xla_dcp.options import ReadOptions
 from xla_dcp.stores.local import LocalStore
@@ -65,6 +66,7 @@ def _rewrite(
 ) -> Converted:
     # These import torch, which a plain copy can do without.
     from xla_dcp.restoring.laying_out import lay_out
+    from xla_dcp.restoring.outlines import Outline
     from xla_dcp.tensors.cores import torch_threads
     from xla_dcp.tools.average import Mean
     from xla_dcp.tools.bands import start_reading
@@ -76,7 +78,7 @@ def _rewrite(
     choice = replace(how.choice, unwrap=how.choice.unwrap or target.format == "safetensors")
     reading, doubts = start_reading(source, options), None
     if how.rules:
-        reading, _, doubts = lay_out(reading, how.rules, {})
+        reading, _, doubts = lay_out(reading, how.rules, Outline())
     selection = choose(source := reading.checkpoint, choice)
     if doubts:
         used = {entry.key for entry in selection.entries.values()}
@@ -95,7 +97,7 @@ def _rewrite(
             nbytes = write_torch(export, target.store, target.name, overwrite=how.overwrite)
         else:
             # A mean is no step of a run, and has not earned the last one's metrics.
-            notes = {} if others else source.header.notes
+            notes = {k: x for k, x in source.header.notes.items() if not others or k == NOTES_KEY}
             nbytes = write_native(export, target.store, notes, overwrite=how.overwrite)
     export.warn_of_overflow()
     return Converted(len(export.entries) - len(left_out), nbytes, left_out)
