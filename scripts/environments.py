@@ -15,6 +15,8 @@ TORCH = {
     "plain": ["torch==2.13.0"],
     "xla-2.8": ["torch==2.8.0", "torch_xla==2.8.*"],
     "newest": ["torch"],
+    # torchtitan does not name the torch that it needs.
+    "torchtitan": ["torch==2.15.0", "torchtitan==0.4.0"],
 }
 # Without these, gcsfs, s3fs and torch_xla look for a cloud metadata server.
 STAY_LOCAL = {

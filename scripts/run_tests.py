@@ -10,6 +10,8 @@ _VERSIONS = "import sys, torch; print('Python', sys.version.split()[0], 'torch',
 
 
 def prepare_for_tests(name):
+    if name == "torchtitan":
+        return prepare(name, more=["hypothesis", "pytest", "pytest-timeout"])
     python = prepare(name, "test,lint" if name.startswith("xla") else "test,lint,test-torchao")
     if name.startswith("xla"):
         add_pod_plugin(python)
@@ -24,6 +26,8 @@ def run(name, arguments):
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     environment.setdefault("PYTHONPYCACHEPREFIX", str(ROOT / ".venvs" / "bytecode"))
     subprocess.run([python, "-c", _VERSIONS], env=environment, check=True)
+    if name == "torchtitan":
+        arguments = ["--override-ini", "testpaths=tests/torchtitan", *arguments]
     command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
     return subprocess.run(command, cwd=ROOT, env=environment).returncode
 
@@ -33,7 +37,8 @@ def main():
     parser.add_argument(
         "--env",
         choices=[*TORCH, "matrix"],
-        help="xla: torch 2.9 with torch_xla; plain: torch 2.13; matrix: the other two",
+        help="xla: torch 2.9 with torch_xla; plain: torch 2.13; matrix: xla-2.8 and newest; "
+        "torchtitan: only its tests, on torch 2.15",
     )
     parser.add_argument("--prepare-only", action="store_true", help="print the Python and stop")
     options, arguments = parser.parse_known_args()
