@@ -76,7 +76,11 @@ def checkpointed(model):
     return model
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile, checkpointed])
+def compiled(model):
+    return torch.compile(model, backend="eager")
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, compiled, checkpointed])
 def test_wrappers_may_come_and_go(saved, tmp_path, wrap):
     model = Tuned(adapter=1)
     state = state_of(wrap(model))
