@@ -67,7 +67,10 @@ class CheckpointManager(StockManager):  # type: ignore[misc]
             raise CheckpointError(
                 "the fake backend has no other ranks to save with; set config.checkpointer = None"
             )
-        options = {"timeout": _TIMEOUT_SECONDS, "handle_sigterm": not config.load_only}
+        options: dict[str, Any] = {
+            "timeout": _TIMEOUT_SECONDS,
+            "handle_sigterm": not config.load_only,
+        }
         self._config = config
         self.manager = manager.CheckpointManager(
             filesystem.join(filesystem.join(base_folder, config.folder), _RUN_FOLDER),
