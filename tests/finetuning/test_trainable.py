@@ -139,6 +139,16 @@ def test_moments_follow_their_names_into_another_order(tmp_path):
     assert_equal(*(values(train(state, 2)["model"].module) for state in (first, second)))
 
 
+def test_frozen_parameters_may_join_and_leave_the_optimizer(saved, tmp_path):
+    model = Tuned(adapter=1)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    first = {"model": Trainable(model), "optimizer": torch.optim.AdamW(trained)}
+    xla_dcp.restore(first, tmp_path)
+    xla_dcp.save(first, tmp_path)
+    xla_dcp.restore(second := state_of(Tuned(adapter=2)), tmp_path)
+    assert_equal(values(train(second)["model"].module), values(train(first)["model"].module))
+
+
 def test_a_weight_that_is_unfrozen_for_the_resumed_run_is_checked_then_saved(saved, tmp_path):
     with pytest.raises(StateMismatchError, match="another base"):
         xla_dcp.restore(state_of(Tuned(base=1).requires_grad_()), tmp_path)

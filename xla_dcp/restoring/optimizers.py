@@ -118,7 +118,8 @@ class OptimizerPlanner:
             if pair is None:
                 keys = self._names.keys(one.tensor)
                 name = join(key, f"state.{next(iter((*keys, *one.names)), index)}")
-                if not (is_left_out or ledger.chosen.skips(name)):
+                # A frozen parameter has no state to miss.
+                if one.tensor.requires_grad and not (is_left_out or ledger.chosen.skips(name)):
                     ledger.miss(name, keys)
             elif pair.state is None:
                 states[index] = lambda: None
