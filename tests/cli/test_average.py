@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 
 import xla_dcp
 from tests.cli.files import flip, stock_save
+from tests.finetuning.support import Tuned
 from tests.support.tensors import assert_same
 
 
@@ -92,3 +93,15 @@ def test_checkpoints_that_do_not_fit_or_are_damaged_leave_no_output(cli, tmp_pat
     cli("average", tmp_path / "damaged", last, *output).refused("checksum", status=1)
     cli("average", last, last, "--output", last).refused("--overwrite")
     assert not (tmp_path / "mean").exists()
+
+
+def test_adapters_of_different_bases_are_not_averaged(cli, tmp_path):
+    for name, model in (("a", Tuned()), ("b", Tuned(adapter=1)), ("other", Tuned(base=1))):
+        xla_dcp.save({"model": xla_dcp.Trainable(model)}, tmp_path / name)
+    output = ["--output", tmp_path / "mean"]
+    cli("average", tmp_path / "a", tmp_path / "b", *output, expect=0)
+    xla_dcp.restore({"model": (model := Tuned())}, tmp_path / "mean")
+    assert torch.equal(model.up.weight, (Tuned().up.weight + Tuned(adapter=1).up.weight) / 2)
+    unlike = ["average", tmp_path / "other", tmp_path / "b", "--output", tmp_path / "unlike"]
+    cli(*unlike).refused("saved on different bases")
+    cli(*unlike, "--exclude", "model._xla_dcp_frozen", expect=0)

@@ -43,15 +43,11 @@ class SavedBase:
 
     def __init__(self, names: SavedNames, reading: Reading) -> None:
         self._names, self._uri = names, reading.checkpoint.uri
-        self._records = [
-            tree
-            for tree in names.root.walk()
-            if tree.is_leaf and tree.node.key.rpartition(".")[2] == FROZEN_KEY
-        ]
+        self._records = [x for x in names.root.walk() if x.is_leaf and is_record(x.node.key)]
         self._weights: dict[str, _Weight] = {}
         for record in self._records:
             key = record.node.key
-            for name, fingerprint in decode_record(_read(reading, key), key).items():
+            for name, fingerprint in fingerprints_at(reading, key).items():
                 saved = key.removesuffix(FROZEN_KEY) + name
                 self._weights[names.new_name(saved)] = _Weight(saved, fingerprint, record)
         self._unwrapped = {
@@ -158,6 +154,14 @@ def check_for_planner(frozen: Mapping[str, Frozen], reading: Reading, ranks: Ran
 def _judge(uri: str, ranks: list[tuple[Any, dict[str, str]]]) -> None:
     saved = {name: fingerprint for _, own in ranks for name, fingerprint in own.items()}
     require_same_base(join_ranks(shares for shares, _ in ranks), saved, uri)
+
+
+def is_record(key: str) -> bool:
+    return key.rpartition(".")[2] == FROZEN_KEY
+
+
+def fingerprints_at(reading: Reading, key: str) -> dict[str, str]:
+    return decode_record(_read(reading, key), key)
 
 
 def _read(reading: Reading, key: str) -> Any:

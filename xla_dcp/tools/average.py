@@ -16,6 +16,7 @@ from xla_dcp.format.frames import torch_dtype
 from xla_dcp.format.header import Entry
 from xla_dcp.geometry.boxes import Box, Slices
 from xla_dcp.geometry.cutting import cut_into_bands
+from xla_dcp.restoring.frozen import fingerprints_at, is_record
 from xla_dcp.restoring.reading import Read, Reading
 from xla_dcp.tensors.buffers import ShardBuffer, as_array
 from xla_dcp.tools.bands import SLICE_ELEMENTS, read_batch
@@ -50,6 +51,7 @@ class Mean(Reading):
         ]
         for reading, entries in self._terms:
             reading.check_files(entry.key for entry in entries.values())
+            _require_same_bases(reading, last, selection)
         self.selection = Selection(
             selection.tree, {key: self._untied(entry) for key, entry in selection.entries.items()}
         )
@@ -121,6 +123,18 @@ def _counterparts(
             f"under {name_some(unlike)}; leave those out with --key or --exclude"
         )
     return {entry.key: theirs[key] for key, entry in ours.items()}
+
+
+def _require_same_bases(other: Reading, last: Reading, selection: Selection) -> None:
+    """The mean gets the last one's fingerprints of frozen weights."""
+    for key in filter(is_record, (entry.key for entry in selection.entries.values())):
+        if key in other.checkpoint.entries and (
+            fingerprints_at(other, key) != fingerprints_at(last, key)
+        ):
+            raise StateMismatchError(
+                f"{other.checkpoint.uri} and {last.checkpoint.uri} were saved on different bases; "
+                f"to average them all the same, pass --exclude {key}"
+            )
 
 
 def _form(entry: Entry | None) -> object:
