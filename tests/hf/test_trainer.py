@@ -93,6 +93,16 @@ def test_a_resume_from_any_step_is_exact(hf, tmp_path, case):
 
 @slow
 @on_ranks(1)
+def test_a_callback_may_save_by_itself(hf, tmp_path):
+    trainer = hf.trainer(tmp_path, save_strategy="no")
+    trainer.add_callback(hf.At(4, lambda _: trainer._save_checkpoint(trainer.model, None)))
+    trainer.train()
+    assert steps(tmp_path) == [4]
+    assert hf.train(tmp_path, True) == hf.outcome(trainer)
+
+
+@slow
+@on_ranks(1)
 def test_a_finished_run_can_be_given_more_steps(hf, tmp_path):
     settings = {"lr_scheduler_type": "constant", "save_strategy": "epoch"}
     hf.train(tmp_path, max_steps=4, **settings)
@@ -290,10 +300,10 @@ def test_the_mixin_fits_a_subclass_and_takes_more_state(hf, tmp_path):
     class Counting(hf.transformers.Trainer):
         def __init__(self, *args, **kwargs):
             super().__init__(*args, **kwargs)
-            self.batches = torch.zeros(())
+            self.batches = {"count": 0}
 
         def training_step(self, *args):
-            self.batches += 1
+            self.batches["count"] += 1
             return super().training_step(*args)
 
     class Ours(xla_dcp.hf.CheckpointMixin, Counting):
@@ -302,9 +312,12 @@ def test_the_mixin_fits_a_subclass_and_takes_more_state(hf, tmp_path):
 
     hf.train_until_crash(tmp_path, 3, kind=Ours, max_steps=4)
     (trainer := hf.trainer(tmp_path, kind=Ours, max_steps=4)).train(True)
-    assert trainer.batches == 8
+    assert trainer.batches == {"count": 8}
+    trainer.batches = 8
+    with pytest.raises(CheckpointError, match="cannot fill the int"):
+        trainer.train(True)
     hf.train(tmp_path / "without", max_steps=1)
-    with pytest.raises(StateMismatchError, match="Missing: 'batches'"):
+    with pytest.raises(StateMismatchError, match="Missing: 'batches"):
         hf.train(tmp_path / "without", True, kind=Ours)
 
     with pytest.raises(CheckpointError, match="put the mixin before"):

@@ -59,7 +59,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         self._checkpoint_options = dict(checkpoint_options or {})
         self.checkpoint_manager: CheckpointManager | None = None
         """That of the running or the last `train`, for `last_save`, `preempted` and the like."""
-        self._training: TrainerRun | None = None
+        self._running: TrainerRun | None = None
         given = [*args, *kwargs.values()]
         arguments = next((x for x in given if isinstance(x, transformers.TrainingArguments)), None)
         if arguments is not None:
@@ -77,8 +77,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     def checkpoint_state(self) -> dict[str, Any]:
         """What is saved and restored, beside the loop's own progress. Extend it to keep more.
 
-        It is called at every step. Add objects with a state dict, or tensors: a restore fills
-        those in place.
+        It is called at every step. Add tensors, dicts or objects with a state dict: a restore
+        fills them in place.
         """
         model = without_wrapper(self.model)
         state = {
@@ -105,7 +105,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         output_dir = self._get_output_dir(trial)
         run = TrainerRun(self, self._run_uri(output_dir), output_dir, self._checkpoint_options)
         self.checkpoint_manager = run.manager
-        with run.manager, _setting(self, "_training", run):
+        with run.manager, _setting(self, "_running", run):
             run.find(resume_from_checkpoint)
             if self.args.auto_find_batch_size and (size := run.peek().get("train_batch_size")):
                 self._train_batch_size = size
@@ -133,7 +133,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     # Before the loop.
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
-        self._loader, self._prepared = dataloader, None
+        if self._running is not None:
+            self._running.begin(dataloader)
         return super().set_initial_training_values(args, dataloader, *rest)
 
     def _init_training_state(
@@ -145,8 +146,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         trial: Any,
     ) -> tuple[int, int]:
         """Only a restore shows which step is sound, so the model is prepared and filled first."""
-        run, counts = self._run, (max_steps, num_update_steps_per_epoch, num_train_epochs)
-        has_length = transformers.trainer_utils.has_length(self._loader)
+        run, counts = self._trainer_run, (max_steps, num_update_steps_per_epoch, num_train_epochs)
+        has_length = transformers.trainer_utils.has_length(run.loader)
         samples = self.get_total_train_batch_size(self.args)
         run.steps_per_epoch = num_update_steps_per_epoch
         run.pace = Pace(samples, num_update_steps_per_epoch if has_length else None)
@@ -155,7 +156,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         if folder:
             self._resume_stock(folder, max_steps)
         elif run.source is not None:
-            self._prepare_for_training(max_steps, self._loader, None)
+            self._prepare_for_training(max_steps, run.loader, None)
             if (progress := run.resume()) is not None:
                 with tempfile.TemporaryDirectory() as folder:
                     state = progress.state | {"best_model_checkpoint": None}
@@ -176,10 +177,10 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
     ) -> Any:
-        if self._prepared is None:
+        if (run := self._trainer_run).prepared is None:
             prepare = super()._prepare_for_training
-            self._prepared = prepare(max_steps, train_dataloader, resume_from_checkpoint)
-        return self._prepared
+            run.prepared = prepare(max_steps, train_dataloader, resume_from_checkpoint)
+        return run.prepared
 
     def _wrap_model(self, model: Any, training: bool = True, *args: Any, **kwargs: Any) -> Any:
         if not (training and self.is_fsdp_xla_enabled):
@@ -193,7 +194,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     # The loop.
 
     def _run_epoch(self, **loop: Any) -> None:
-        run = self._run
+        run = self._trainer_run
         is_first = loop["epoch"] == loop["epochs_trained"]
         if not is_first:
             run.position = Position(loop["epoch"])
@@ -207,13 +208,13 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         elif is_first and run.source is not None:
             loop["resume_from_checkpoint"] = run.source.stock
         run.epoch_generators = generators()
-        self._last_step = self.state.global_step
+        run.last_step = self.state.global_step
         if self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
         super()._run_epoch(**loop)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if (now := self._run.resumed_generators) is not None:
+        if (now := self._trainer_run.resumed_generators) is not None:
             set_generators(now)
             return
         try:
@@ -224,8 +225,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """transformers calls this after each step, and again after each epoch."""
-        run, is_step = self._run, self.state.global_step > self._last_step
-        self._last_step, self._has_saved = self.state.global_step, False
+        run, step = self._trainer_run, self.state.global_step
+        is_step, run.last_step = step > run.last_step, step
         if is_step:
             run.position = run.position.after_step()
         else:
@@ -235,7 +236,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             # The loader would do so next. A save before that would compile a second graph.
             xla_runtime().sync()
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        if is_step and not self._has_saved:
+        if is_step and run.last_offered != step:
             run.save(force=False)
         if run.manager.preempted:
             if not self.args.enable_jit_checkpoint:
@@ -246,14 +247,12 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        self._run.save(force=True)
-        self._has_saved = True
+        self._trainer_run.save(force=True)
 
     # After the loop.
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._run.manager.wait()
-        self._loader = self._prepared = None
+        self._trainer_run.manager.wait()
         # With a limit of 1, transformers would delete the stock Trainer's checkpoints.
         with _setting(self.args, "save_total_limit", None):
             return super()._finalize_training(*args, **kwargs)
@@ -261,7 +260,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
         if not (os.path.isdir(best) and stock.is_whole(best)):
-            self._run.restore_model(best)
+            self._trainer_run.restore_model(best)
         elif stock.needs_own_loader(best, self):
             super()._load_best_model()
         elif stock.has_adapter(best):
@@ -273,13 +272,13 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     # None of the rest overrides anything.
 
     @property
-    def _run(self) -> TrainerRun:
-        if self._training is None:
+    def _trainer_run(self) -> TrainerRun:
+        if self._running is None:
             raise CheckpointError(
                 "the Trainer saves and restores checkpoints only inside train(); outside it, use "
                 "save_model or xla_dcp.restore"
             )
-        return self._training
+        return self._running
 
     @contextmanager
     def _bare_model(self) -> Iterator[None]:
@@ -302,22 +301,24 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
 
     def _resume_stock(self, folder: str, max_steps: int) -> None:
         if stock.needs_own_loader(folder, self):
-            self._prepare_for_training(max_steps, self._loader, folder)
+            self._prepare_for_training(max_steps, self._trainer_run.loader, folder)
             return
         if has_adapter := stock.has_adapter(folder):
             with self._bare_model():
                 self._load_from_checkpoint(folder)
-        self._prepare_for_training(max_steps, self._loader, None)
+        self._prepare_for_training(max_steps, self._trainer_run.loader, None)
         if not has_adapter:
             stock.restore_weights(self.model, folder)
         optimizer = _innermost(self.optimizer)
-        stock.restore_optimizer(optimizer, self.lr_scheduler, folder, trusted=self._run.trusted)
+        stock.restore_optimizer(
+            optimizer, self.lr_scheduler, folder, trusted=self._trainer_run.trusted
+        )
         self._load_scaler(folder)
 
     def _saved_position(self, progress: Progress | None) -> Position | None:
         if progress is None or self.args.ignore_data_skip:
             return None
-        if (then := progress.pace) == (now := self._run.pace):
+        if (then := progress.pace) == (now := self._trainer_run.pace):
             return progress.position
         warn(
             f"a step had {then.samples_per_step} samples and an epoch {then.steps_per_epoch} "

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from xla_dcp.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -32,6 +34,7 @@ from xla_dcp.per_rank import PerRank
 from xla_dcp.ranks.calls import ranks_of
 from xla_dcp.restoring.opening import open_checkpoint
 from xla_dcp.restoring.restore import restore
+from xla_dcp.state.walking import is_live
 from xla_dcp.stats import RestoreReport
 from xla_dcp.stores.redaction import public_uri, split_query
 from xla_dcp.stores.uris import Uri, normalize
@@ -73,6 +76,14 @@ class TrainerRun:
         )
         self._ranks = ranks_of(None, options.get("timeout"), alone=False)
         self.source: Source | None = None
+        self.begin(None)
+
+    def begin(self, loader: Any) -> None:
+        """`auto_find_batch_size` may begin the loop several times."""
+        self.loader = loader
+        self.prepared: Any = None
+        self.last_step = self.last_offered = -1
+        """The step that `position` is at, and the last that the manager was given."""
         self.position, self.pace, self.steps_per_epoch = Position(), Pace(0, None), 0
         self.epoch_generators: Generators = {}
         """As they were when the epoch began, since a sampler may have drawn its order from them."""
@@ -138,6 +149,7 @@ class TrainerRun:
         state["ranks"] = WhenSaved(self._of_this_rank)
         if self._ranks.is_first:  # Each rank's log has its own timings.
             state["trainer"] = WhenSaved(self._progress)
+        self.last_offered = step
         self.manager.save(step, state, force=force, metrics=self._metrics())
 
     def restore_model(self, uri: str) -> None:
@@ -150,10 +162,18 @@ class TrainerRun:
             raise CheckpointError(
                 f"checkpoint_state() must keep 'model', and leave {name_some(_OWN_KEYS)} free"
             )
+        for key, value in entries.items():
+            if not (is_live(value) or isinstance(value, dict | torch.Generator)):
+                raise CheckpointError(
+                    f"a restore cannot fill the {type(value).__name__} that checkpoint_state() has "
+                    f"under {key!r}; give a dict that the Trainer keeps it in"
+                )
         return entries
 
     def _progress(self) -> dict[str, str]:
         trainer, position = self._trainer, self.position
+        if trainer.state.global_step > self.last_step >= 0:  # A callback saves from on_step_end.
+            position = position.after_step()
         if trainer.control.should_epoch_stop and not position.has_ended:
             position = Position(position.epoch, self.steps_per_epoch)
         state, is_model_only = plain_state(trainer), trainer.args.save_only_model
