@@ -269,6 +269,14 @@ def test_the_stock_trainers_checkpoints_resume(hf, tmp_path):
 
 @slow
 @on_ranks(1)
+def test_a_stock_checkpoint_with_separate_experts_resumes_into_fused_ones(hf, tmp_path):
+    expected = hf.train(tmp_path, kind=hf.transformers.Trainer, net=hf.experts(), max_steps=4)
+    assert xla_dcp.load(tmp_path / "checkpoint-2").keys() - expected.weights.keys()
+    assert hf.train(tmp_path, tmp_path / "checkpoint-2", net=hf.experts(9), max_steps=4) == expected
+
+
+@slow
+@on_ranks(1)
 def test_the_best_may_be_the_stock_trainers(hf, tmp_path):
     settings, stock = BEST | {"save_total_limit": 1}, hf.transformers.Trainer
     expected = hf.train(tmp_path / "whole", kind=stock, metrics=scored([5, 1, 2, 3]), **settings)

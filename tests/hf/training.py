@@ -99,6 +99,12 @@ def model(seed=0, **changes):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_CONFIG | changes))
 
 
+def experts(seed=0):
+    torch.manual_seed(seed)
+    config = transformers.MixtralConfig(num_local_experts=3, num_key_value_heads=2, **_CONFIG)
+    return transformers.MixtralForCausalLM(config)
+
+
 def lora(seed=0, base_seed=0, **changes):
     import peft
 

@@ -164,9 +164,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
                     epoch, batches = super()._init_training_state(*counts, folder, trial)
                 self.state.best_model_checkpoint = run.find_best(progress)
         accumulation = self.args.gradient_accumulation_steps
-        run.position = self._saved_position(progress) or Position(
-            epoch, batches // accumulation, True
-        )
+        by_step = Position(epoch, batches // accumulation, has_ended=True)
+        run.position = self._saved_position(progress) or by_step
         if self.state.global_step < max_steps:
             return run.position.epoch, run.position.steps * accumulation
         # transformers would train one step more. At most, the end of the last epoch is left.
@@ -199,7 +198,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         if not is_first:
             run.position = Position(loop["epoch"])
         if is_first and (now := run.resumed_generators) is not None:
-            loop["resume_from_checkpoint"] = _FOLDER
+            loop["resume_from_checkpoint"] = _FOLDER  # Any name makes transformers skip batches.
             batches = loop["steps_trained_in_current_epoch"]
             is_midway = 0 < batches < loop["steps_in_epoch"]
             # XLA's generator moves on with each batch that is fetched, so it is set only here.
@@ -209,7 +208,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             loop["resume_from_checkpoint"] = run.source.stock
         run.epoch_generators = generators()
         run.last_step = self.state.global_step
-        if self.state.global_step >= self.state.max_steps:
+        if self.state.global_step >= self.state.max_steps:  # Only the epoch's end is left.
             self.control.should_training_stop = True
         super()._run_epoch(**loop)
 

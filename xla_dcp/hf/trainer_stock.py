@@ -6,8 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from xla_dcp.errors import CheckpointError, warn
+from xla_dcp.hf.conversions import translate
+from xla_dcp.hf.trainer_weights import bare
+from xla_dcp.layout import Rename
+from xla_dcp.restoring.opening import open_checkpoint
 from xla_dcp.restoring.restore import restore
 
 STATE_FILE = "trainer_state.json"
@@ -52,7 +57,21 @@ def has_adapter(folder: str) -> bool:
 
 def restore_weights(model: torch.nn.Module, folder: str) -> None:
     """transformers would only log the names that do not match, such as all of XLA's FSDPv2."""
-    restore(model, folder, optional=getattr(model, "_keys_to_ignore_on_save", None) or None)
+    with bare(model) as plain:
+        optional = getattr(plain, "_keys_to_ignore_on_save", None) or None
+        restore(plain, folder, optional=optional, **_conversions(plain, folder))
+
+
+def _conversions(model: torch.nn.Module, folder: str) -> dict[str, Any]:
+    """`save_pretrained` writes some models in an older layout, such as Mixtral's experts."""
+    if not (isinstance(model, PreTrainedModel) and Path(folder, "config.json").exists()):
+        return {}
+    entries = open_checkpoint(folder, None, trusted=False).entries
+    found = translate(
+        model, {key: entry.shape for key, entry in entries.items() if entry.is_tensor}
+    )
+    rules = [*found.rules, *(Rename(name, key) for name, key in found.results.items())]
+    return {"rename": lambda key: found.names.get(key, key), "layout": rules}
 
 
 def restore_optimizer(optimizer: Any, scheduler: Any, folder: str, *, trusted: bool) -> None:
