@@ -73,7 +73,7 @@ def test_a_truncated_index_is_damage_unless_only_the_stock_part_is_left(tmp_path
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 100)])
 def test_a_missing_or_short_file_is_found_before_any_target_changes(tmp_path, route, damage):
     xla_dcp.save(state(), tmp_path)
-    path = max(data_files(tmp_path), key=lambda name: name.split("-")[-1])
+    path = max(data_files(tmp_path), key=os.path.getsize)
     damage(path)
     target = state(1)
     with raises_by(route, CorruptCheckpointError, f"{os.path.basename(path)} .*'large'"):

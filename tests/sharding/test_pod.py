@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import random
 import warnings
 
@@ -234,6 +235,7 @@ VIEWS = {
 
 
 def _restore_views(rank, folder):
+    gc.disable()
     for name, views_of in VIEWS.items():
         xla_dcp.save({k: v.clone() for k, v in views_of(TABLE).items()}, folder / name)
         expected = torch.zeros(16, 8)
@@ -241,6 +243,8 @@ def _restore_views(rank, folder):
             view.copy_(views_of(TABLE)[key])
         base = xla.shard(torch.zeros(16, 8), xla.mesh((4, 2)), ("a", "b"))
         xla_dcp.restore(views_of(base), folder / name)
+        if rank:
+            gc.collect(0)  # No host's programs may depend on when it collects garbage.
         assert_holds(base.cpu(), expected)
 
 

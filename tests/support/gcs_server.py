@@ -9,6 +9,7 @@ import argparse
 import email
 import itertools
 import json
+import os
 import random
 import re
 import socket
@@ -372,7 +373,9 @@ def make_certificate(folder):
         "-addext",
     ]
     command += ["subjectAltName=IP:127.0.0.1,DNS:localhost", "-keyout", path, "-out", path]
-    subprocess.run(command, check=True, capture_output=True)
+    # A conda Python's folder of libraries, which torch_xla needs, has an OpenSSL of its own.
+    environment = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
+    subprocess.run(command, check=True, capture_output=True, env=environment)
     return path
 
 

@@ -139,6 +139,14 @@ class RestorePlan:
         skipped = list(dict.fromkeys(verdict.skipped + self._skipped))
         return RestoreReport(verdict.missing, verdict.unexpected, skipped, stayed)
 
+    def release(self) -> None:
+        """Break the cycles between the plan and its closures, which hold the state's tensors.
+
+        An XLA sync computes every live tensor. If a view that the caller has dropped waited for the
+        garbage collector, which runs at other times on each host, the hosts' programs would differ.
+        """
+        vars(self).clear()
+
     def _visit(self, part: Part, owner: Part | None) -> Later:
         """`owner` is the nearest object above whose state dict this is part of."""
         tree = self._names.find(part.key if part.path else None)

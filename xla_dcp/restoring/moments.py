@@ -83,7 +83,10 @@ class Moments:
             # Products round by their operands' strides, and fused steps need them to match.
             return loader.new_tensor(entry, placement, dtype, entry.order)
 
-        return visit(top, None)
+        later = visit(top, None)
+        # It refers to itself, and would keep the state alive: see `RestorePlan.release`.
+        visit = None  # type: ignore[assignment]
+        return later
 
     def _placement(self, parameter: Any, key: str, *, like_it: bool) -> Placement | None:
         if not like_it:

@@ -198,6 +198,7 @@ def run_restore(
     with uninterrupted():
         nbytes = ranks.decide(nbytes, sum)
         report = plan.apply(verdict)
+    plan.release()
     total = time.perf_counter() - began
     stats = logged(Stats("restored", reading.checkpoint.uri, nbytes, total, total))
     return replace(report, stats=stats)

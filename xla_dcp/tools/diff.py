@@ -220,7 +220,7 @@ def are_same(a: Any, b: Any) -> bool:
     if isinstance(a, set | frozenset | str | bytes | int):
         return bool(a == b)
     # A file can hold what torch.save refuses to write, such as one storage under two dtypes.
-    with suppress(RuntimeError):
+    with suppress(Exception):
         if encode_value(a) == encode_value(b):
             return True
     # Pickles also differ by which parts happen to be one object, so look at what they are made of.
