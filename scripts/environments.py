@@ -65,6 +65,15 @@ def add_pod_plugin(python):
         stamp.touch()
 
 
+def add_jax(python):
+    """For torch_xla's scan, in a folder that only its test puts on the path."""
+    folder = Path(python).parents[1] / "scan"
+    if sys.version_info >= (3, 11) and not (stamp := folder / "installed").exists():
+        uv = [python, "-m", "uv", "pip", "install", "--quiet", "--python", python]
+        subprocess.run([*uv, "--target", folder, "jax==0.7.1", "jaxlib==0.7.1", "flax"], check=True)
+        stamp.touch()
+
+
 def _install(python, wanted, torch):
     pip = [python, *_PIP_INSTALL]
     # pip's own settings may point to a small CPU build of torch, which uv would not see.

@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-from environments import ROOT, TORCH, add_pod_plugin, best_environment, prepare, variables
+from environments import ROOT, TORCH, add_jax, add_pod_plugin, best_environment, prepare, variables
 
 _VERSIONS = "import sys, torch; print('Python', sys.version.split()[0], 'torch', torch.__version__)"
 
@@ -20,6 +20,8 @@ def prepare_for_tests(name):
 
 def run(name, arguments):
     python = prepare_for_tests(name)
+    if name == "xla" and "--slow" in arguments:
+        add_jax(python)
     # Where torch_xla is installed, a test that skips for lack of it is a failure.
     environment = variables(XLA_DCP_REQUIRE_XLA=str(int(name.startswith("xla"))))
     # Without cached bytecode, each of the tests' many processes would compile torch anew.
