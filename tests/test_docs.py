@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 import xla_dcp
+import xla_dcp.hf
+import xla_dcp.layout
 from xla_dcp.options import size_in_bytes
 
 ROOT = Path(__file__).parent.parent
@@ -70,6 +72,8 @@ def test_blocks_compile_and_links_lead_somewhere(page):
 def public_calls():
     """Each public function, constructor and method, by name."""
     calls = {name: getattr(xla_dcp, name) for name in xla_dcp.__all__}
+    calls |= {name: getattr(xla_dcp.layout, name) for name in xla_dcp.layout.__all__}
+    del calls["Rule"]
     for cls in WITH_MEMBERS:
         calls |= {f"{cls.__name__}.{k}": v for k, v in vars(cls).items() if not k.startswith("_")}
     return {
@@ -99,11 +103,20 @@ def test_the_api_page_has_each_call_with_its_options_and_their_defaults(name):
     assert re.search(rf"`(xla_dcp\.)?{name.rpartition('.')[2]}[`(]", API)
     if name in ("Stats", "RestoreReport"):
         assert [one.name for one in dataclasses.fields(call) if f"`{one.name}`" not in API] == []
-    elif not dataclasses.is_dataclass(call):
+    else:
         documented = list(options_in(API))
         if name == "CheckpointManager.restore":
             documented.append(("memory_limit", None))  # The page says that it is the manager's.
         assert [option for option in options_of(call).items() if option not in documented] == []
+
+
+@pytest.mark.parametrize("name", ["from_pretrained", "export", "CheckpointMixin"])
+def test_the_api_page_has_the_hugging_face_options(name):
+    section = API.partition("## Hugging Face")[2]
+    shared = listed_under("Rank options") | listed_under("Storage options")
+    own = {k: v for k, v in options_of(getattr(xla_dcp.hf, name)).items() if k not in shared}
+    assert [option for option in own if f"`{option}" not in section] == []
+    assert set(own.items()) <= set(options_in(API))
 
 
 def listed_under(heading):
