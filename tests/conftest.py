@@ -37,13 +37,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    # Python 3.15 says this of a Rust extension that transformers imports.
-    config.addinivalue_line(
-        "filterwarnings", "ignore:type .* has multiple Py_tp_:DeprecationWarning"
-    )
-
-
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow tests, and no others")
 

@@ -40,6 +40,9 @@ def name_of(page):
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.delenv("XLA_USE_SPMD", raising=False)
+    if "torch_xla" not in "".join(examples(page)):
+        # Without SPMD, transformers would wait for a process on each other device.
+        monkeypatch.setenv("CPU_NUM_DEVICES", "1")
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page)).replace("gs://my-bucket", str(tmp_path / "bucket")))
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)

@@ -58,5 +58,6 @@ def holding(**tensors):
 
 
 def fingerprints_of(module, uri, **options):
-    xla_dcp.save({"model": xla_dcp.Trainable(module)}, uri, **options)
+    state = {"model": xla_dcp.Trainable(module), "head": xla_dcp.Trainable(nn.LayerNorm(1))}
+    xla_dcp.save(state, uri, **options)
     return fingerprints(uri)

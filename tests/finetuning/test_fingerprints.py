@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -76,7 +77,7 @@ def test_the_base_is_read_once(tmp_path, monkeypatch):
 
     def passes_in(call, model):
         reads.clear()
-        call({"model": Trainable(model)}, tmp_path)
+        call({"model": Trainable(model), "head": Trainable(nn.LayerNorm(1))}, tmp_path)
         return reads.count((17, 19))
 
     assert [passes_in(xla_dcp.save, model) for _ in range(3)] == [1, 0, 0]
@@ -234,8 +235,8 @@ def test_any_write_to_an_xla_weight_is_noticed(tmp_path, write, spec):
     fingerprints_of(module, tmp_path)
     XLA_WRITES[write](module, new, tmp_path / "new")
     with pytest.warns(CheckpointWarning, match="changed since the last save"):
-        found = fingerprints_of(module, tmp_path)
-    assert found == fingerprints_of(holding(w=new), tmp_path)
+        assert fingerprints_of(module, tmp_path) == {}
+    assert torch.equal(xla_dcp.load(tmp_path)["model"]["w"], new)
 
 
 @pytest.mark.xla

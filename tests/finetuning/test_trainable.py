@@ -301,15 +301,31 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_base_that_changes_after_a_save_gets_a_new_fingerprint(saved, tmp_path, write):
+def test_a_frozen_weight_that_changes_after_a_save_is_saved_from_then_on(saved, tmp_path, write):
     state = {"model": Trainable(saved)}
     WRITES[write](saved, Tuned(base=1).body.weight.detach())
-    with pytest.warns(CheckpointWarning, match=r"frozen 'body.weight' changed.*keep="):
-        xla_dcp.save(state, tmp_path)
-    xla_dcp.save(state, tmp_path)
-    xla_dcp.restore({"model": copy.deepcopy(saved)}, tmp_path)
+    with pytest.warns(CheckpointWarning, match=r"frozen 'body.weight' changed.*from now on"):
+        xla_dcp.save(state, tmp_path / "first")
+    xla_dcp.save(state, tmp_path / "second")
+    for name in ("first", "second"):
+        xla_dcp.restore({"model": (resumed := Tuned())}, tmp_path / name)
+        assert_equal(values(resumed), values(saved))
+
+
+def test_under_dcps_planner_such_a_weight_is_saved_from_the_next_time(saved, tmp_path):
+    saved.body.weight[2, 3].add_(1)
+    with pytest.warns(CheckpointWarning, match="Later checkpoints hold their values"):
+        dcp.save({"model": Trainable(saved)}, storage_writer=xla_dcp.XLAWriter(tmp_path))
     with pytest.raises(StateMismatchError, match="another base"):
         xla_dcp.restore({"model": Tuned()}, tmp_path)
+    dcp.save({"model": Trainable(saved)}, storage_writer=xla_dcp.XLAWriter(tmp_path))
+    xla_dcp.restore({"model": (resumed := Tuned())}, tmp_path)
+    assert_equal(values(resumed), values(saved))
+
+
+def test_a_module_with_nothing_to_save_is_warned_of(tmp_path):
+    with pytest.warns(CheckpointWarning, match="holds none of them"):
+        xla_dcp.save({"model": Trainable(Tuned().requires_grad_(False))}, tmp_path)
 
 
 def test_the_base_may_be_loaded_after_the_wrapper_is_made(saved, tmp_path):

@@ -237,6 +237,14 @@ def test_mistakes_are_named(mixtral, tmp_path):
     model, folder = mixtral
     with pytest.raises(CheckpointError, match="'device_map' is no option"):
         xla_dcp.hf.from_pretrained(folder, device_map="auto")
+    for message, options in {
+        "'subfolder' is no option": {"subfolder": "sub"},
+        "never run": {"trust_remote_code": True},
+        "not a str": {"config": "config.json"},
+        "set 'num_labels' in that config": {"config": model.config, "num_labels": 3},
+    }.items():
+        with pytest.raises(CheckpointError, match=message):
+            xla_dcp.hf.from_pretrained(folder, **{"trust_remote_code": False} | options)
     with pytest.raises(CheckpointNotFoundError, match="nothing is there"):
         xla_dcp.hf.from_pretrained(str(tmp_path / "absent"))
     weights = weights_in(folder)
@@ -257,41 +265,44 @@ def test_mistakes_are_named(mixtral, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-ADAPTERS = {
-    "plain": {},
-    "dora": {"use_dora": True, "bias": "all", "modules_to_save": ["norm"]},
-    "embeddings": {"target_modules": ["embed_tokens", "o_proj"], "lora_bias": False},
-    "tokens": {"trainable_token_indices": [3, 4]},
-    "ia3": None,
-}
+def test_the_weights_are_those_that_transformers_would_take(tmp_path):
+    old, new = tiny("llama", initializer_range=1.0), tiny("llama")
+    xla_dcp.save(old, tmp_path)
+    with pytest.warns(CheckpointWarning, match="still means the checkpoint"):
+        xla_dcp.hf.export(tmp_path, tmp_path, config=old.config, key=None)
+    new.save_pretrained(tmp_path)
+    assert_same_model(xla_dcp.hf.from_pretrained(tmp_path), new)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("wrap", [xla_dcp.Trainable, lambda model: model], ids=["part", "whole"])
-@pytest.mark.parametrize("kind", ADAPTERS)
-def test_peft_loads_an_exported_adapter(tmp_path, kind, wrap):
-    import peft
+def test_computed_buffers_keep_their_precision_in_a_narrow_model(tmp_path):
+    config = transformers.GPTJConfig(vocab_size=64, n_embd=16, n_layer=1, n_head=2, rotary_dim=8)
+    (model := transformers.GPTJForCausalLM(config)).save_pretrained(tmp_path)
+    expected = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert_same_model(xla_dcp.hf.from_pretrained(tmp_path, dtype=torch.bfloat16), expected)
 
-    def base():
-        return tiny("llama", tie_word_embeddings=False, attention_bias=True)
 
-    def config():
-        if ADAPTERS[kind] is None:
-            return peft.IA3Config(task_type="CAUSAL_LM")
-        return peft.LoraConfig(task_type="CAUSAL_LM", r=2, **ADAPTERS[kind])
+def test_a_new_weight_that_the_model_does_not_initialise_is_warned_of(tmp_path):
+    class Scaled(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.scale = torch.nn.Parameter(torch.ones(2))
 
-    model = peft.get_peft_model(base(), config(), "tuned").eval()
-    for parameter in filter(lambda x: x.requires_grad, model.parameters()):
-        parameter.data += torch.randn_like(parameter) / 3
-    xla_dcp.save({"model": wrap(model)}, tmp_path / "saved")
-    with pytest.raises(CheckpointError, match=r"pass config=model\.peft_config"):
-        xla_dcp.hf.export(tmp_path / "saved", tmp_path / "ours", config=model.config)
-    xla_dcp.hf.export(tmp_path / "saved", tmp_path / "ours", config=model.peft_config)
-    model.save_pretrained(tmp_path, save_embedding_layers=False)
-    assert_same(weights_in(tmp_path / "ours"), weights_in(tmp_path / "tuned"))
-    loaded = peft.PeftModel.from_pretrained(base(), tmp_path / "ours")
-    assert torch.equal(loaded(WORDS).logits, model(WORDS).logits)
-    assert not torch.allclose(loaded(WORDS).logits, base()(WORDS).logits, atol=1e-4)
+    tiny("llama").save_pretrained(tmp_path)
+    with pytest.warns(CheckpointWarning, match="gives 'scale' no values"):
+        model = xla_dcp.hf.from_pretrained(tmp_path, model_class=Scaled, optional="scale")
+    assert model.scale.tolist() == [0, 0]
+
+
+def test_prepare_may_leave_nothing_on_meta(tmp_path):
+    def untie(model):
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight)
+
+    tiny("llama").save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=r"has untied .*'lm_head.weight'"):
+        xla_dcp.hf.from_pretrained(tmp_path, prepare=untie, optional="lm_head")
+    extra = torch.nn.Linear(1, 1, device="meta")
+    with pytest.raises(CheckpointError, match=r"has added or removed .*'extra.weight'"):
+        xla_dcp.hf.from_pretrained(tmp_path, prepare=lambda one: one.add_module("extra", extra))
 
 
 @pytest.mark.slow

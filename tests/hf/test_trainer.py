@@ -69,6 +69,7 @@ ORDERS = {
     },
     "saves by epoch": {"save_strategy": "epoch", "max_steps": -1, "num_train_epochs": 2.5},
     "bf16": {"bf16": True},
+    "workers that persist": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
 }
 
 
@@ -205,7 +206,29 @@ def test_a_callback_gets_its_state_back(hf, tmp_path):
         return BEST | restoring | {"callbacks": [stopping], "metrics": scored(scores)}
 
     hf.train_until_crash(tmp_path, 5, **settings([5, 1]))
-    assert hf.train(tmp_path, True, **settings([1] * 4)).step == 6
+    assert (ended := hf.train(tmp_path, True, **settings([1] * 4))).step == 6
+    assert hf.train(tmp_path, True, net=hf.model(seed=9), **settings([9] * 4)) == ended
+
+
+@slow
+@on_ranks(1)
+def test_a_stop_for_sigterm_is_not_the_end_of_an_epoch(hf, tmp_path):
+    settings = ORDERS["a scheduler that follows the loss"] | {"enable_jit_checkpoint": True}
+    settings |= {"save_strategy": "epoch"}
+    assert hf.train(tmp_path, callbacks=[hf.sigterm_at(4)], **settings).step == 4
+    assert hf.train(tmp_path, True, **settings) == hf.train(tmp_path / "whole", **settings)
+
+
+@slow
+@on_ranks(1)
+def test_folders_named_as_the_stock_trainers(hf, tmp_path):
+    expected = hf.train(tmp_path / "ours", max_steps=4)
+    hf.model(seed=9).save_pretrained(tmp_path / "ours/checkpoint-2")  # As a callback may.
+    for output_dir in (tmp_path / "ours", tmp_path / "other"):
+        assert hf.train(output_dir, tmp_path / "ours/checkpoint-2", max_steps=4) == expected
+    hf.train(tmp_path / "ours", kind=hf.transformers.Trainer)
+    with pytest.warns(CheckpointWarning, match="checkpoint-8 is resumed"):
+        assert hf.train(tmp_path / "ours", "auto").step == 8
 
 
 @on_ranks(1)
@@ -321,18 +344,24 @@ def test_the_mixin_fits_a_subclass_and_takes_more_state(hf, tmp_path):
     hf.train_until_crash(tmp_path, 3, kind=Ours, max_steps=4)
     (trainer := hf.trainer(tmp_path, kind=Ours, max_steps=4)).train(True)
     assert trainer.batches == {"count": 8}
-    trainer.batches = 8
-    with pytest.raises(CheckpointError, match="cannot fill the int"):
-        trainer.train(True)
+    for lost in (lambda: 8, lambda: {"count": 8}):
+        trainer.checkpoint_state = lambda lost=lost: {"model": trainer.model, "batches": lost()}
+        with pytest.raises(CheckpointError, match="cannot fill the int"):
+            trainer.train(True)
     hf.train(tmp_path / "without", max_steps=1)
     with pytest.raises(StateMismatchError, match="Missing: 'batches"):
         hf.train(tmp_path / "without", True, kind=Ours)
+    added = {"options": {"exclude": "batches"}, "max_steps": 2}
+    assert hf.train(tmp_path / "without", True, kind=Ours, **added).step == 2
 
     with pytest.raises(CheckpointError, match="put the mixin before"):
         type("Backwards", (Counting, xla_dcp.hf.CheckpointMixin), {})
     Counting._save_optimizer_and_scheduler = lambda *_: None
     with pytest.warns(CheckpointWarning, match="Counting._save_optimizer_and_scheduler"):
         hf.trainer(tmp_path, kind=Ours)
+    with pytest.warns(CheckpointWarning, match=r"without 'Own.save_model', 'Own._save'"):
+        methods = dict.fromkeys(("_save", "save_model"))
+        hf.trainer(tmp_path, kind=type("Own", (xla_dcp.hf.Trainer,), methods))
 
 
 @on_ranks(1)
@@ -350,6 +379,22 @@ def test_a_peft_model_is_saved_without_its_base(hf, tmp_path):
     trainer.save_model()
     opened = peft.PeftModel.from_pretrained(hf.model(), tmp_path)
     assert hf.same_bits(hf.weights(opened), expected.weights)
+
+
+@slow
+@on_ranks(1)
+def test_a_peft_models_new_embeddings_resume_with_any_seed(hf, tmp_path):
+    import peft
+
+    def larger(seed):
+        torch.manual_seed(seed)
+        base = hf.transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        base.resize_token_embeddings(base.config.vocab_size + 8, mean_resizing=False)
+        return peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+
+    hf.model().save_pretrained(tmp_path / "base")
+    expected = hf.train(tmp_path, net=larger(0), max_steps=4)
+    assert hf.train(tmp_path, tmp_path / "checkpoint-2", net=larger(1), max_steps=4) == expected
 
 
 @on_ranks(1)

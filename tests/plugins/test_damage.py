@@ -76,7 +76,7 @@ def test_a_missing_or_short_file_is_found_before_any_target_changes(tmp_path, ro
     path = max(data_files(tmp_path), key=os.path.getsize)
     damage(path)
     target = state(1)
-    with raises_by(route, CorruptCheckpointError, f"{os.path.basename(path)} .*'large'"):
+    with raises_by(route, CorruptCheckpointError, f"{os.path.basename(path)} .*; it holds '"):
         load_by(route, target, tmp_path)
     assert_same(target, state(1))
 

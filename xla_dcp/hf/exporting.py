@@ -129,8 +129,8 @@ def _under(source: Checkpoint, key: str | None) -> dict[str, Entry]:
 
 
 def _of_adapter(reading: Reading, saved: Mapping[str, Entry], name: str, config: Any) -> _Plan:
-    tensors = (key for key, entry in saved.items() if entry.is_tensor and key != FROZEN_KEY)
-    keys = adapters.adapter_keys(tensors, name, config, is_trainable=FROZEN_KEY in saved)
+    shapes = {key: x.shape for key, x in saved.items() if x.is_tensor and key != FROZEN_KEY}
+    keys = adapters.adapter_keys(shapes, name, config, is_trainable=FROZEN_KEY in saved)
     config = copy.deepcopy(config)
     config.inference_mode = True
     return _Plan(reading, {new: saved[old] for new, old in keys.items()}, [config], adapters.FILE)
@@ -143,7 +143,7 @@ def _of_model(
     model_class: Any,
     cast: torch.dtype | None,
 ) -> _Plan:
-    if FROZEN_KEY in saved or any(key.startswith("base_model.model.") for key in saved):
+    if FROZEN_KEY in saved or any(key.startswith(adapters.WRAPPER) for key in saved):
         raise CheckpointError(
             f"{reading.checkpoint.uri} holds a peft model, or only the trainable weights. For an "
             "adapter, pass config=model.peft_config; for a whole model, save one without either"

@@ -18,17 +18,20 @@ from xla_dcp.format.frames import torch_dtype
 from xla_dcp.format.header import Entry
 from xla_dcp.hf import models
 from xla_dcp.hf.conversions import translate
-from xla_dcp.hf.locating import CONFIG, GENERATION_CONFIG, find_model
+from xla_dcp.hf.locating import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, find_model
 from xla_dcp.layout import Rename as RenameRule
 from xla_dcp.options import DEFAULT_MEMORY_LIMIT, Progress, ReadOptions, bytes_of
 from xla_dcp.ranks.calls import Ranks, Timeout, ranks_of
 from xla_dcp.restoring.choosing import Matching
 from xla_dcp.restoring.reading import Reading
 from xla_dcp.restoring.restore import run_restore
-from xla_dcp.state.names import KeyFinder, Keys, Rename, SavedNames
+from xla_dcp.state.names import KeyFinder, Keys, Rename, SavedNames, unwrapped
 from xla_dcp.stores.uris import StorageOptions, Uri
 from xla_dcp.tensors.adapters import Destination, Partition
 from xla_dcp.tensors.base import whole_boxes
+
+# AutoConfig would take these for itself, and they would have no effect.
+_FOR_THE_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "subfolder", "token")
 
 
 def from_pretrained(
@@ -67,8 +70,8 @@ def from_pretrained(
         model_class: A model's class or an Auto class. By default, the one that the config names.
         config: In place of the saved one.
         revision: A branch, tag or commit on the Hub.
-        exclude: These weights are not read, but start as in a new model.
-        optional: These may be unexpected, or missing, and then start as in a new model.
+        exclude: These weights are not read, but are made by the model's `_init_weights`.
+        optional: These may be unexpected, or missing, and then are made likewise.
         settings: Changes to the saved config, such as `num_labels` or `attn_implementation`.
 
     The other arguments are those of `xla_dcp.restore`, and keys are those of the model.
@@ -80,6 +83,7 @@ def from_pretrained(
         options = ReadOptions(storage_options, limit, threads, progress, read_once=read_once)
         destination = Destination(device, mesh, partition)
         matching = Matching(strict, rename, destination, None, exclude, optional)
+        _check_settings(config, settings)
         files, reading = find_model(name_or_folder, revision, options, ranks)
         config, generation = _configs(str(name_or_folder), files, config, settings)
         if (model_class := model_class or models.named_class(config)) is None:
@@ -91,16 +95,29 @@ def from_pretrained(
         model = models.build_empty(model_class, config, chosen or _dtype_of(config, saved))
         expected = _fit(model, saved, reading, matching, ranks)
         if prepare is not None:
-            prepare(model)
+            _prepare(model, prepare)
         with warnings.catch_warnings():
             # The dtype is the one that the caller or the config asks for.
             warnings.filterwarnings("ignore", "the restore casts", CheckpointWarning)
             report = run_restore(model, reading, matching, ranks, began)
+    if ADAPTER_CONFIG in files:
+        warn(f"the adapter in {reading.checkpoint.store.uri} is not applied; load it with peft")
     if generation is not None and model.can_generate():
         model.generation_config = generation
     if odd := [key for key in (*report.missing, *report.unexpected) if key not in expected]:
         warn(f"the model and {reading.checkpoint.uri} do not both have {name_some(odd)}")
     return model.eval()
+
+
+def _check_settings(config: Any, settings: dict[str, Any]) -> None:
+    if settings.pop("trust_remote_code", False):
+        raise CheckpointError("a repository's code is never run; import it, and pass model_class=")
+    if config is not None and not isinstance(config, transformers.PreTrainedConfig):
+        raise CheckpointError(f"config= takes a model's config, not a {type(config).__name__}")
+    if config is not None and settings:
+        raise CheckpointError(f"beside config=, set {name_some(settings)} in that config")
+    if for_hub := [name for name in _FOR_THE_HUB if name in settings]:
+        raise CheckpointError(f"{name_some(for_hub)} is no option of from_pretrained")
 
 
 def _configs(
@@ -162,8 +179,10 @@ def _fit(
     seed = ranks.broadcast(
         int(torch.randint(1 << 62, (), device="cpu")) if missing or excluded else 0
     )
-    if missing or excluded:
-        models.initialise(model, missing | excluded, seed)
+    if unset := models.initialise(model, missing | excluded, seed):
+        warn(
+            f"the model's _init_weights gives {name_some(unset)} no values, so they start as zeros"
+        )
     lists = SimpleNamespace(missing_keys={*missing}, unexpected_keys={*translation.unused.values()})
     model._adjust_missing_and_unexpected_keys(lists)
     obsolete = (
@@ -171,6 +190,23 @@ def _fit(
     )
     matching.optional = expected = optional.union(missing - lists.missing_keys, obsolete)
     return expected
+
+
+def _prepare(model: Any, prepare: Callable[[Any], object]) -> None:
+    before, ties = set(map(unwrapped, model.state_dict())), models.tied_keys(model)
+    prepare(model)
+    after = {unwrapped(key): x for key, x in model.state_dict(keep_vars=True).items()}
+    if odd := sorted(before ^ after.keys()):
+        raise CheckpointError(
+            f"prepare= has added or removed {name_some(odd)}. It may only shard and wrap; change "
+            "the model, or add an adapter, once it is loaded"
+        )
+    for keys in ties:
+        if len({id(after[unwrapped(key)]) for key in keys}) > 1:
+            raise CheckpointError(
+                f"prepare= has untied {name_some(keys)}. Shard them in one call, or tie them again "
+                "at its end"
+            )
 
 
 def _untie_what_differs(

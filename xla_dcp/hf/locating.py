@@ -9,6 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from xla_dcp.errors import CheckpointError, CheckpointNotFoundError
+from xla_dcp.foreign.detection import open_file
 from xla_dcp.options import ReadOptions
 from xla_dcp.ranks.calls import Ranks
 from xla_dcp.restoring.opening import open_checkpoint
@@ -17,6 +18,14 @@ from xla_dcp.restoring.restore import open_reading
 from xla_dcp.stores.uris import Uri, open_store
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+# In transformers' order. It takes the first, whatever else the folder holds.
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _HUB_OPTIONS = ("token", "endpoint")
 _MAX_CONFIG_BYTES = 64 << 20
 
@@ -44,8 +53,11 @@ def find_model(name: Uri, revision: str | None, options: ReadOptions, ranks: Ran
             f"{name!r} is no folder, and the Hub has no such model or revision that you may read "
             f"({type(error).__name__})"
         ) from error
-    with suppress(hub_errors.EntryNotFoundError):
-        huggingface_hub.hf_hub_download(name, GENERATION_CONFIG, revision=folder.name, **hub)
+    except hub_errors.LocalEntryNotFoundError as error:
+        raise CheckpointError(f"{name!r} is no folder, and the Hub cannot be reached") from error
+    for file in (GENERATION_CONFIG, ADAPTER_CONFIG):
+        with suppress(hub_errors.EntryNotFoundError):
+            huggingface_hub.hf_hub_download(name, file, revision=folder.name, **hub)
     cached = _if_cached(folder, options)
     settings = _settings(folder, None)
     # The commit pins the files, so that every rank reads one version.
@@ -63,13 +75,16 @@ def _is_id(name: str) -> bool:
 
 
 def _in_folder(uri: Uri, options: ReadOptions) -> Found:
-    reading = open_reading(uri, options)
+    store = open_store(uri, options.storage_options)
+    files = (open_file(store, name, trusted=options.trusted) for name in _WEIGHTS)
+    weights = next(filter(None, files), None)
+    reading = open_reading(uri, options) if weights is None else Reading(weights, options)
     return Found(_settings(uri, options.storage_options), reading)
 
 
 def _settings(uri: Uri, storage_options: Any) -> dict[str, bytes]:
     store, found = open_store(uri, storage_options), dict[str, bytes]()
-    for name in (CONFIG, GENERATION_CONFIG):
+    for name in (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG):
         if (size := store.size(name) or 0) > _MAX_CONFIG_BYTES:
             raise CheckpointError(f"{store.where(name)} is over {_MAX_CONFIG_BYTES} bytes long")
         found |= {name: bytes(store.read(name, 0, size))} if size else {}

@@ -65,14 +65,25 @@ def replace_weight(model: Any, keys: Iterable[str], like: torch.Tensor, device: 
         setattr(model.get_submodule(owner), name, weight)
 
 
-def initialise(model: Any, keys: Collection[str], seed: int) -> None:
-    """Make these weights on the CPU, as a new model would. The others stay on meta."""
-    named = model.named_parameters(remove_duplicate=False)
+def initialise(model: Any, keys: Collection[str], seed: int) -> list[str]:
+    """Make these weights on the CPU, and return those that `_init_weights` leaves as zeros.
+
+    As in transformers, it makes the buffers again too, which may have lost precision as the model
+    was built with a narrow default dtype.
+    """
+    named, made = model.named_parameters(remove_duplicate=False), []
     for pairs in map_reduce(named, lambda item: id(item[1])).values():
         if all(key in keys for key, _ in pairs):
             replace_weight(model, (key for key, _ in pairs), pairs[0][1], "cpu")
+            if (weight := model.get_parameter(pairs[0][0]).data).is_floating_point():
+                weight.fill_(torch.nan)
+                made.append(pairs[0][0])
     for module in model.modules():
         module._is_hf_initialized = False
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         model.initialize_weights()
+    unset = [key for key in made if model.get_parameter(key).isnan().any()]
+    for key in unset:
+        model.get_parameter(key).data.nan_to_num_(0.0)
+    return unset

@@ -8,6 +8,7 @@ import signal
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,18 @@ from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-unt
 from xla_dcp.errors import CheckpointError, warn
 from xla_dcp.hf import trainer_checks as checks
 from xla_dcp.hf import trainer_stock as stock
+from xla_dcp.hf.adapters import resized_weights
 from xla_dcp.hf.trainer_progress import Pace, Position, Progress, generators, set_generators
-from xla_dcp.hf.trainer_run import TrainerRun
+from xla_dcp.hf.trainer_run import FOLDER, TrainerRun
 from xla_dcp.hf.trainer_weights import bare, gathered, keeping_ties, without_wrapper
 from xla_dcp.manager.manager import CheckpointManager
 from xla_dcp.ranks.calls import has_process_group, ranks_of
+from xla_dcp.state.names import unwrapped
 from xla_dcp.state.trainable import Trainable
 from xla_dcp.stores.redaction import split_query
 from xla_dcp.stores.uris import Uri, normalize
 from xla_dcp.tensors.adapters import xla_runtime
 
-# push_to_hub leaves out what begins with "_", and the stock Trainer prunes only "checkpoint-*".
-_FOLDER = "_checkpoints"
 # transformers' annotations do not cover what is overridden here.
 _Base: Any = object
 _Stock: Any = transformers.Trainer
@@ -77,12 +78,13 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     def checkpoint_state(self) -> dict[str, Any]:
         """What is saved and restored, beside the loop's own progress. Extend it to keep more.
 
-        It is called at every step. Add tensors, dicts or objects with a state dict: a restore
-        fills them in place.
+        It is called at every step. A restore fills what you add in place, so add tensors, objects
+        with a state dict, or dicts that the Trainer keeps.
         """
         model = without_wrapper(self.model)
+        is_peft = hasattr(model, "peft_config")
         state = {
-            "model": Trainable(model) if hasattr(model, "peft_config") else model,
+            "model": Trainable(model, keep=self._resized_weights) if is_peft else model,
             "optimizer": _innermost(self.optimizer),
             "scheduler": self.lr_scheduler,
         }
@@ -166,7 +168,9 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         accumulation = self.args.gradient_accumulation_steps
         by_step = Position(epoch, batches // accumulation, has_ended=True)
         run.position = self._saved_position(progress) or by_step
-        if self.state.global_step < max_steps:
+        has_stopped = self.state.global_step > 0 and self._has_stopped_early()
+        run.is_over = has_stopped or self.state.global_step >= max_steps
+        if not run.is_over:
             return run.position.epoch, run.position.steps * accumulation
         # transformers would train one step more. At most, the end of the last epoch is left.
         if run.position.has_ended:
@@ -198,9 +202,12 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         if not is_first:
             run.position = Position(loop["epoch"])
         if is_first and (now := run.resumed_generators) is not None:
-            loop["resume_from_checkpoint"] = _FOLDER  # Any name makes transformers skip batches.
+            loop["resume_from_checkpoint"] = FOLDER  # Any name makes transformers skip batches.
             batches = loop["steps_trained_in_current_epoch"]
             is_midway = 0 < batches < loop["steps_in_epoch"]
+            if self.args.dataloader_persistent_workers and self.state.global_step:
+                # Their first start draws a seed, which the run did long ago.
+                iter(getattr(run.loader, "base_dataloader", ()))
             # XLA's generator moves on with each batch that is fetched, so it is set only here.
             xla = {"xla": now.pop("xla")} if "xla" in now else {}
             set_generators((run.epoch_generators if is_midway else now) | xla)
@@ -208,7 +215,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             loop["resume_from_checkpoint"] = run.source.stock
         run.epoch_generators = generators()
         run.last_step = self.state.global_step
-        if self.state.global_step >= self.state.max_steps:  # Only the epoch's end is left.
+        if run.is_over:  # Only the epoch's end is left.
             self.control.should_training_stop = True
         super()._run_epoch(**loop)
 
@@ -230,6 +237,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             run.position = run.position.after_step()
         else:
             is_midway = run.position.steps < run.steps_per_epoch
+            if is_midway and run.manager.preempted:
+                return  # The epoch has not ended, so an evaluation now would change the run.
             run.position = run.position.after_end(is_midway and self.control.should_training_stop)
         if self.args.device.type == "xla":
             # The loader would do so next. A save before that would compile a second graph.
@@ -279,6 +288,14 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             )
         return self._running
 
+    @cached_property
+    def _resized_weights(self) -> list[str]:
+        """New rows of an embedding start at random, so no base has them."""
+        model = without_wrapper(self.model)
+        named = model.named_parameters(remove_duplicate=False)
+        shapes = {unwrapped(key): tuple(x.shape) for key, x in named}
+        return resized_weights(shapes, getattr(model, "name_or_path", None))
+
     @contextmanager
     def _bare_model(self) -> Iterator[None]:
         with bare(self.model) as model, _setting(self, "model", model):
@@ -287,7 +304,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     def _run_uri(self, output_dir: str) -> str:
         """Each trial of a search has a folder of its own."""
         if (uri := self._checkpoint_uri) is None:
-            return os.path.join(output_dir, _FOLDER)
+            return os.path.join(output_dir, FOLDER)
         path, query = (uri, "") if os.path.isabs(uri) else split_query(uri)
         trial = os.path.relpath(output_dir, self.args.output_dir)
         return uri if trial == "." else f"{path}/{trial}{query}"
@@ -314,6 +331,14 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         )
         self._load_scaler(folder)
 
+    def _has_stopped_early(self) -> bool:
+        """Other callbacks stop a run so that it can go on later, as at a job's time limit."""
+        return self.args.restore_callback_states_from_checkpoint and any(
+            one.early_stopping_patience_counter >= one.early_stopping_patience
+            for one in self.callback_handler.callbacks
+            if isinstance(one, transformers.EarlyStoppingCallback)
+        )
+
     def _saved_position(self, progress: Progress | None) -> Position | None:
         if progress is None or self.args.ignore_data_skip:
             return None
@@ -339,7 +364,7 @@ class Trainer(CheckpointMixin, _Stock):  # type: ignore[misc]
         checkpoint_uri: The run's folder, on a bucket or a disk that all hosts share. By default,
             `_checkpoints` in `output_dir`.
         checkpoint_options: For the `CheckpointManager`, such as `local` and `storage_options`,
-            and `trusted` for its restores.
+            and `trusted` and `exclude` for its restores.
     """
 
 

@@ -40,6 +40,8 @@ _METHODS = {
     "_load_scaler": "checkpoint",
 }
 _BYPASSED = (
+    "save_model",
+    "_save",
     "_save_checkpoint",
     "_save_optimizer_and_scheduler",
     "_save_rng_state",
@@ -90,7 +92,8 @@ def check_bases(kind: type, mixin: type) -> None:
         f"{base.__name__}.{name}"
         for place, base in enumerate(order[: order.index(stock)])
         for name in _BYPASSED
-        if name in vars(base) and (place > order.index(mixin) or name not in vars(mixin))
+        if name in vars(base) and base is not mixin
+        if place > order.index(mixin) or name != "_save_checkpoint"
     ]
     if unused:
         warn(
@@ -100,7 +103,7 @@ def check_bases(kind: type, mixin: type) -> None:
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    known = {"trusted", *inspect.signature(CheckpointManager).parameters}
+    known = {"trusted", "exclude", *inspect.signature(CheckpointManager).parameters}
     known -= {"process_group", "alone", *_SET_BY_ARGUMENTS}
     for name in options:
         if name in _SET_BY_ARGUMENTS:

@@ -42,6 +42,8 @@ from xla_dcp.stores.uris import Uri, normalize
 T = TypeVar("T")
 _BEST = "best_step"
 """The metric by which the manager keeps the Trainer's choice: the first step with its maximum."""
+# push_to_hub leaves out what begins with "_", and the stock Trainer prunes only "checkpoint-*".
+FOLDER = "_checkpoints"
 _OWN_KEYS = ("trainer", "ranks")
 
 
@@ -60,6 +62,7 @@ class TrainerRun:
         args, options = trainer.args, dict(options)
         self._trainer, self._uri, self._output_dir = trainer, normalize(uri), output_dir
         self.trusted = bool(options.pop("trusted", False))
+        self._exclude = options.pop("exclude", None)
         self._reading = {n: options[n] for n in ("storage_options", "memory_limit") if n in options}
         options.setdefault(
             "handle_sigterm", args.save_strategy != "no" or args.enable_jit_checkpoint
@@ -75,6 +78,8 @@ class TrainerRun:
             **options,
         )
         self._ranks = ranks_of(None, options.get("timeout"), alone=False)
+        self._has_own_uri = self._uri != normalize(os.path.join(output_dir, FOLDER))
+        self._has_checked_entries = False
         self.source: Source | None = None
         self.begin(None)
 
@@ -89,13 +94,16 @@ class TrainerRun:
         """As they were when the epoch began, since a sampler may have drawn its order from them."""
         self.resumed_generators: Generators | None = None
         self._best_step: int | None = None
+        self.is_over = False
+        """Whether it resumes a run that had come to its end."""
 
     def find(self, wanted: Uri | bool | None) -> None:
         """`wanted` is `resume_from_checkpoint`."""
         if wanted is True or wanted == "auto":
             self.source = self._newest()._replace(may_be_absent=wanted is not True)
         elif wanted is not None and wanted is not False:
-            self.source = self._on_first_rank(lambda: self._named(normalize(wanted)))
+            steps = self.manager.steps()
+            self.source = self._on_first_rank(lambda: self._named(normalize(wanted), steps))
 
     def peek(self) -> dict[str, Any]:
         """The saved `TrainerState`, with nothing restored."""
@@ -111,7 +119,7 @@ class TrainerRun:
         state: dict[str, Any] = entries | {"trainer": {"progress": ""}, "ranks": {"own": holder}}
         # Whether the rest may be missing shows only once the progress has been read.
         rest = [key for key in {*entries, "scaler"} if key != "model"]
-        if (report := self._read(state, optional=rest)) is None:
+        if (report := self._read(state, optional=rest, exclude=self._exclude)) is None:
             return None
         progress = Progress.decode(state["trainer"]["progress"])
         where = report.stats.uri if report.stats else "the checkpoint"
@@ -162,12 +170,9 @@ class TrainerRun:
             raise CheckpointError(
                 f"checkpoint_state() must keep 'model', and leave {name_some(_OWN_KEYS)} free"
             )
-        for key, value in entries.items():
-            if not (is_live(value) or isinstance(value, dict | torch.Generator)):
-                raise CheckpointError(
-                    f"a restore cannot fill the {type(value).__name__} that checkpoint_state() has "
-                    f"under {key!r}; give a dict that the Trainer keeps it in"
-                )
+        if not self._has_checked_entries:
+            _require_fillable(entries, self._trainer.checkpoint_state())
+            self._has_checked_entries = True
         return entries
 
     def _progress(self) -> dict[str, str]:
@@ -218,12 +223,17 @@ class TrainerRun:
         newest = max(self.manager.steps(), default=-1)
         for step, (folder, is_whole) in sorted(folders.items(), reverse=True):
             if step > newest and is_whole:
+                if newest >= 0 or self._has_own_uri:
+                    warn(
+                        f"{folder} is resumed, since {public_uri(self._uri)} has no step that "
+                        "high. If it is from another run, move it away"
+                    )
                 return Source(stock=folder)
             if step > newest:
                 warn(f"{folder} is half written, so it is not resumed")
         return Source()
 
-    def _named(self, uri: str) -> Source:
+    def _named(self, uri: str, steps: list[int]) -> Source:
         path, run = (u if os.path.isabs(u) else split_query(u)[0] for u in (uri, self._uri))
         parent, _, name = path.rpartition("/")
         if path == run:
@@ -233,8 +243,12 @@ class TrainerRun:
         if os.path.isabs(uri) and stock.is_whole(uri):
             return Source(stock=uri)
         if os.path.isabs(uri) and (step := stock.step_in_name(uri)) is not None:
-            if parent == normalize(self._output_dir) and not stock.has_weights(uri):
-                return Source(step)  # Scripts spell out where the stock Trainer would have put it.
+            # Scripts spell out where the stock Trainer would have put it.
+            if parent == normalize(self._output_dir):
+                if step in steps or not stock.has_weights(uri):
+                    return Source(step)
+            elif os.path.isdir(other := os.path.join(parent, FOLDER, str(step))):
+                return Source(elsewhere=other)
             if os.path.isdir(uri) and not os.path.exists(os.path.join(uri, ".metadata")):
                 raise CheckpointError(f"{uri} is half written, so it cannot be resumed")
         return Source(elsewhere=uri)
@@ -254,6 +268,19 @@ class TrainerRun:
 
 class _NothingToResume(CheckpointNotFoundError, ValueError):
     """transformers raises ValueError, and scripts catch that to start afresh."""
+
+
+def _require_fillable(entries: Mapping[Any, Any], again: Mapping[Any, Any]) -> None:
+    """`again` comes from a second call, and so shows which dicts the Trainer keeps."""
+    for key, value in entries.items():
+        if isinstance(value, dict):
+            if value is not again.get(key):
+                _require_fillable(value, again.get(key, {}))
+        elif not (is_live(value) or isinstance(value, torch.Generator)):
+            raise CheckpointError(
+                f"a restore cannot fill the {type(value).__name__} that checkpoint_state() has "
+                f"under {key!r}. Keep it in a dict that is an attribute, and give that same dict"
+            )
 
 
 def _require_fit(report: RestoreReport, where: str) -> None:

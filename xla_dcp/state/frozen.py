@@ -112,8 +112,9 @@ def require_same_base(found: Fingerprints, saved: Mapping[str, str], origin: str
         raise StateMismatchError(
             f"{origin} was saved on another base; nothing was changed. {len(other)} of "
             f"{len(found.weights)} frozen weights have other values{where}: {name_some(other, 5)}. "
-            "Load the base that was trained on, with the same rounding or quantisation. To skip "
-            f"this check, restore with exclude='*{FROZEN_KEY}'"
+            "Load the base that was trained on, with the same rounding or quantisation, and the "
+            "same seed for any part that starts at random. To skip this check, restore with "
+            f"exclude='*{FROZEN_KEY}'"
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from xla_dcp.errors import CheckpointError, StateMismatchError, name_some
+from xla_dcp.errors import CheckpointError, StateMismatchError, name_some, warn
 from xla_dcp.state.frozen import (
     FROZEN_KEY,
     Fingerprints,
@@ -55,7 +55,8 @@ class Trainable:
     Load the base before a restore, which fails and changes nothing if the base is another.
 
     Args:
-        module: Its parameters that do not require a gradient are frozen. Buffers are saved.
+        module: Its parameters that do not require a gradient are frozen, unless they belong to a
+            peft adapter. Buffers are saved.
         keep: Frozen weights to save all the same, such as a teacher that training updates: one or
             a list of dotted prefixes, shell patterns or compiled regular expressions, over the
             module's own keys.
@@ -75,8 +76,11 @@ class Trainable:
             raise CheckpointError(f"keep= has {idle[0]}, which matches no key of the module")
         kept |= memory_of(self.module).trained
         parameters = _parameters_behind(state, self.module)
+        adapters = set(map(id, _adapter_weights(self.module)))
         stored = {
-            data_identity(x) for key, x in parameters.items() if x.requires_grad or key in kept
+            data_identity(x)
+            for key, x in parameters.items()
+            if x.requires_grad or key in kept or id(x) in adapters
         }
         left_out = [key for key, x in parameters.items() if data_identity(x) not in stored]
         weights = {key: _watchable(state.pop(key), parameters[key]) for key in left_out}
@@ -163,6 +167,17 @@ def note_restore(
     memory.scans, memory.fingerprints, memory.joined_by = scans, fingerprints, None
     memory.base = fingerprints
     memory.trained.update(stored)
+
+
+def _adapter_weights(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """peft freezes what no base holds: an inactive adapter, or a new head beside its copy."""
+    for layer in module.modules():
+        if names := getattr(layer, "adapter_layer_names", ()):
+            if getattr(layer, "merged_adapters", None):
+                warn("an adapter is merged into the base, so a restore would apply it twice")
+            own = {*names, "original_module"} if "modules_to_save" in names else names
+            for name, child in layer.named_children():
+                yield from child.parameters() if name in own else ()
 
 
 def _parameters_behind(
