@@ -23,7 +23,7 @@ def train(script, run, ranks, stop=False):
     """The losses that the script printed, by step."""
 
     def losses():
-        lines = re.findall(r"^step (\d+): loss (\S+)$", log.read_text(), re.M)
+        lines = re.findall(r"step (\d+): loss (\d+\.\d{6})", log.read_text())
         return {int(step): loss for step, loss in lines}
 
     def wait_until(condition):
@@ -69,6 +69,8 @@ def stop_soon(torchrun, rank):
     ("script", "ranks_after"), [("fsdp2.py", 3), ("data_loader.py", 2), ("pipeline.py", 3)]
 )
 def test_an_example_is_stopped_and_resumes(tmp_path, script, ranks_after):
+    if script == "pipeline.py" and torch.__version__.startswith("2.9."):
+        pytest.skip("torch 2.9's pipelining aborts over gloo; run this with --env plain")
     straight = train(script, tmp_path / "straight", 2)
     before = train(script, tmp_path / "stopped", 2, stop=True)
     assert STOP_AFTER <= max(before) == xla_dcp.Run(tmp_path / "stopped").latest() < STEPS

@@ -99,7 +99,7 @@ def test_a_callback_may_save_by_itself(hf, tmp_path):
     trainer.add_callback(hf.At(4, lambda _: trainer._save_checkpoint(trainer.model, None)))
     trainer.train()
     assert steps(tmp_path) == [4]
-    assert hf.train(tmp_path, True) == hf.outcome(trainer)
+    assert hf.same_bits(hf.train(tmp_path, True).weights, hf.weights(trainer.model))
 
 
 @slow

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import multiprocessing
 import os
 
 import pytest
@@ -14,6 +15,7 @@ _LAUNCH = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 def use_cpu(_):
     os.environ.update(USE_TORCH_XLA="0", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+    multiprocessing.current_process()._config["daemon"] = False  # Or a loader has no workers.
 
 
 @pytest.fixture(scope="session")
