@@ -36,6 +36,7 @@ def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
         )
     with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
         model = make(config, dtype=dtype)
+    model.config.dtype = dtype  # transformers 5.3 leaves the old one.
     model.tie_weights()
     for key, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and stays_float32(model, key, dtype):
