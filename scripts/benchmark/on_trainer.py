@@ -17,6 +17,7 @@ _SECONDS_BETWEEN = 10
 def pause(contender, folder, case):
     """The stock Trainer cannot train under XLA's FSDPv2, so the XLA cases have one device."""
     os.environ.update(USE_TORCH_XLA=str(int("XLA" in case)), OMP_NUM_THREADS="1")
+    os.environ["CPU_NUM_DEVICES"] = "1"
     arguments = contender, emptied(folder), case
     seconds = on_two_ranks(_train, *arguments) if case in ("DDP", "FSDP2") else _train(*arguments)
     return {f"Trainer pause, {case}": seconds[1:]}
