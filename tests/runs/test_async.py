@@ -2,7 +2,6 @@
 
 import copy
 import os
-import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
@@ -23,8 +22,9 @@ from tests.support import models
 from tests.support.tensors import assert_same, noise
 from xla_dcp import CheckpointError, CheckpointManager, XLAWriter
 from xla_dcp.ranks.save_queue import SaveQueue
+from xla_dcp.saving import host_copies
+from xla_dcp.saving.host_copies import StagingMemory
 from xla_dcp.stores.local import LocalStore
-from xla_dcp.tensors.plain import CpuTensor
 
 routes = pytest.mark.parametrize("route", ROUTES)
 stagings = pytest.mark.parametrize("staging", ["host", "device"])
@@ -56,13 +56,13 @@ def test_stores_the_state_at_the_call(run, route, staging):
 
 @routes
 def test_a_new_save_stages_only_when_the_last_is_over(run, route):
-    is_over, real = [], CpuTensor.on_host
+    is_over, real = [], StagingMemory.take
 
-    def on_host(*args):
+    def take(*args):
         is_over.append((run / ".metadata").exists())
         return real(*args)
 
-    with ThreadPoolExecutor(1) as pool, mock.patch.object(CpuTensor, "on_host", on_host):
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(StagingMemory, "take", take):
         with Hold(LocalStore, "publish") as hold:
             ROUTES[route](state_of(1), run)
             hold.wait()
@@ -70,7 +70,7 @@ def test_a_new_save_stages_only_when_the_last_is_over(run, route):
                 second = pool.submit(ROUTES[route], state_of(2), run)
                 waiting.wait()
         second.result().result()
-    assert is_over == [False, False, True, True]
+    assert is_over == [False, True]
     assert_same(xla_dcp.load(run), state_of(2))
 
 
@@ -94,38 +94,76 @@ def test_a_failure_that_was_handled_is_not_raised_again(run, route):
     assert_same(xla_dcp.load(run), state_of(2))
 
 
+@pytest.fixture
+def staged():
+    """The size of each piece of staging memory that is made, and whether it is still held."""
+    made, real = [], host_copies.allocate_pages
+
+    def allocate(size, **options):
+        pages = real(size, **options)
+        made.append((size, weakref.ref(pages)))
+        return pages
+
+    with mock.patch.object(host_copies, "allocate_pages", allocate):
+        yield lambda: [(size, pages() is not None) for size, pages in made]
+
+
 @routes
 @pytest.mark.parametrize("fails", [False, True])
-def test_the_staged_copy_is_freed_while_the_future_lives(run, route, fails):
-    sources, real = [], CpuTensor.on_host
-
-    def on_host(tensor):
-        staged = real(tensor)
-        sources.append(weakref.ref(staged.fetch()[0].array))
-        return staged
-
+def test_the_staged_copy_is_freed_while_the_future_lives(run, route, fails, staged):
     run.mkdir()  # So that the first fsync is a data file's.
-    failing = disk_fails(lambda _, name: fails and name == "fsync")
-    with mock.patch.object(CpuTensor, "on_host", on_host), failing:
+    with disk_fails(lambda _, name: fails and name == "fsync"):
         future = ROUTES[route](state_of(1), run)
         assert (future.exception() is not None) == fails
         XLAWriter(run).close()
-    assert [source() for source in sources] == [None, None]
+    assert [is_held for _, is_held in staged()] == [False]
 
 
 @routes
-def test_host_staging_holds_one_copy(run, route):
+def test_host_staging_holds_one_copy(run, route, staged):
     weights = [torch.ones(1 << 20) for _ in range(8)]
-    ROUTES[route](state_of(1), run).result()
-    tracemalloc.start()
-    try:
-        for _ in range(3):
-            future = ROUTES[route]({"weights": weights, "tied": weights[0]}, run)
-        future.result()
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert 32 << 20 <= peak < 40 << 20
+    for _ in range(3):
+        future = ROUTES[route]({"weights": weights, "tied": weights[0]}, run)
+    future.result()
+    assert staged()[:2] == [(32 << 20, False)] * 2
+    assert staged()[2][0] == 32 << 20
+
+
+@pytest.mark.parametrize("tier", [False, True])
+def test_a_manager_keeps_its_staging_memory_until_it_restores_or_closes(run, staged, tier):
+    rows, options = [8, 8, 4, 16], {"local": run.with_name("local")} if tier else {}
+    states = [{"w": noise((count, 256), seed=step)} for step, count in enumerate(rows)]
+    with CheckpointManager(run, keep=None, **options) as manager:
+        for step, state in enumerate(states):
+            manager.save(step, state, force=True)
+        assert staged() == [(8 << 10, False), (16 << 10, True)]
+        manager.restore({"w": torch.zeros(16, 256)})
+        assert not staged()[1][1]
+        manager.save(4, states[0], force=True)
+    assert staged()[2:] == [(8 << 10, False)]
+    for step, state in enumerate(states):
+        assert_same(xla_dcp.load(run / str(step)), state)
+
+
+def test_staging_memory_that_is_still_read_is_not_lent_again():
+    memory = StagingMemory()
+    view = memory.take(128)[64:].view(np.int32)
+    view[:] = 1
+    memory.take(128)[:] = 0
+    assert view.all()
+
+
+def test_large_tensors_are_staged_in_parts(run):
+    big = noise((2051, 2050))
+    state = {"rows": big, "turned": big.clone().T, "one_row": big.clone().view(1, -1)}
+    state["conjugate"] = torch.view_as_complex(big.clone().view(-1, 2)).conj()
+    expected = {key: tensor.resolve_conj().clone() for key, tensor in state.items()}
+    with Hold(LocalStore, "reserve"):
+        future = xla_dcp.async_save(state, run)
+        for tensor in state.values():
+            tensor.zero_()
+    future.result()
+    assert_same(xla_dcp.load(run), expected)
 
 
 def test_dcps_process_mode_is_refused_with_the_reason(run):

@@ -40,6 +40,7 @@ from xla_dcp.ranks.calls import Ranks, Timeout, ranks_of
 from xla_dcp.ranks.interrupts import uninterrupted
 from xla_dcp.ranks.save_queue import SAVES
 from xla_dcp.restoring.choosing import Init, Matching
+from xla_dcp.saving.host_copies import StagingMemory
 from xla_dcp.saving.save import Saved, capture_together, last_name
 from xla_dcp.saving.snapshot import snapshot
 from xla_dcp.state.names import Keys, Rename
@@ -117,6 +118,7 @@ class CheckpointManager:
         """The figures of the latest save that has been committed."""
         self.last_restore: RestoreReport | None = None
         self._blocking, self._alone = blocking, alone
+        self._staging_memory = StagingMemory()
         self._tier: LocalTier | None = None
         self._local_every: int | None = None
         self._restored_step: int | None = None
@@ -241,6 +243,7 @@ class CheckpointManager:
         """
         self._require_open()
         self._preemption.poll()
+        self._staging_memory.release()
         with self._call("restore from") as ranks:
             options = ReadOptions(
                 self._options.storage_options if storage_options is None else storage_options,
@@ -291,6 +294,7 @@ class CheckpointManager:
         if self._is_closed:
             return
         self._is_closed = True
+        self._staging_memory.release()
         try:
             self.wait()
             self._outages.raise_borne()
@@ -346,7 +350,7 @@ class CheckpointManager:
                 if blocking:
                     warnings = finish()
                 else:
-                    flats.append(snapshot(flats.pop(), self._options.staging))
+                    flats.append(snapshot(flats.pop(), self._options.staging, self._staging_memory))
                     # Once the call is over the others go on, so Ctrl-C must not stop this rank.
                     stack.enter_context(uninterrupted())
             if not blocking:

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from xla_dcp.geometry.boxes import Slices
-from xla_dcp.tensors.base import Held, Source
-from xla_dcp.tensors.buffers import Array, HostBuffer, ShardBuffer, TorchBuffer, as_array
+from xla_dcp.tensors.base import Source
+from xla_dcp.tensors.buffers import Array, ShardBuffer, TorchBuffer
 from xla_dcp.tensors.plain import WholeTensor
 
 
@@ -68,14 +68,6 @@ class CudaTensor(WholeTensor):
 
     def open(self, staging: Array | None, saved: torch.dtype) -> Sequence[ShardBuffer]:
         return [_CudaBuffer(self.tensor.detach(), saved, self._ready)] if self.boxes else []
-
-    def on_host(self) -> Source:
-        if not self.boxes:
-            return Held(self, [])
-        # Pageable, since torch's rounding of pinned memory could nearly double the copy.
-        array = as_array(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
-        self.fetch()[0].read((...,), array)
-        return Held(self, [HostBuffer(array)])
 
     def device_tensors(self) -> list[torch.Tensor]:
         _enter_device(self.tensor.device)

@@ -1,6 +1,7 @@
 """A pool of reused buffers. Page faults on fresh memory cost more than the copies do."""
 
 import mmap
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,15 +11,22 @@ from numpy.typing import NDArray
 
 Buffer = NDArray[np.uint8]
 Allocate = Callable[[int], Buffer]
+_MADV_WIPEONFORK = 18  # Linux's, which the mmap module lacks.
 
 
-def allocate_pages(size: int) -> Buffer:
-    """Memory that goes back to the system when dropped, which malloc's per-thread arenas do not."""
+def allocate_pages(size: int, *, inherited: bool = True) -> Buffer:
+    """Memory that goes back to the system when dropped, which malloc's per-thread arenas do not.
+
+    While a forked child, such as a loader's worker, has `inherited` pages, a write doubles them.
+    """
     if not hasattr(mmap, "MAP_PRIVATE"):
         return np.empty(size, np.uint8)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
+    if not inherited and sys.platform == "linux":
+        with suppress(OSError):
+            pages.madvise(_MADV_WIPEONFORK)
     return np.frombuffer(pages, np.uint8)
 
 
