@@ -36,6 +36,7 @@ def name_of(page):
     return page.name if page.parent.name != "examples" else "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name_of)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
