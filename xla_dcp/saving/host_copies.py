@@ -9,7 +9,8 @@ import numpy as np
 from more_itertools import constrained_batches
 
 from xla_dcp.format.chunks import aligned
-from xla_dcp.geometry.boxes import Slices
+from xla_dcp.geometry.boxes import Box, Slices
+from xla_dcp.geometry.cutting import cut_into_bands
 from xla_dcp.parallel import map_on_threads
 from xla_dcp.tensors.base import Held, Source, refusing
 from xla_dcp.tensors.buffers import Array, HostBuffer, ShardBuffer, staged_array
@@ -53,7 +54,8 @@ def copy_to_host(sources: Mapping[str, Source], memory: StagingMemory) -> dict[s
     copies: list[_Copy] = []
     for key, source in sources.items():
         with refusing(key):
-            if source.fetch_bytes:  # The download is a copy already.
+            # A download is a copy already, and a second would double the pause for XLA's shards.
+            if source.fetch_bytes:
                 held[key] = source.on_host()
                 continue
             buffers = source.fetch()
@@ -61,7 +63,7 @@ def copy_to_host(sources: Mapping[str, Source], memory: StagingMemory) -> dict[s
         for box, buffer in zip(source.boxes, buffers, strict=True):
             arrays.append(array := staged_array(room, box.size, source.dtype))
             room = room[aligned(array.nbytes) :]
-            copies += _by_rows(buffer, array)
+            copies += _in_bands(buffer, array)
         held[key] = Held(source, [HostBuffer(array) for array in arrays])
     tasks = constrained_batches(copies, _TASK_BYTES, get_len=lambda x: x.out.nbytes, strict=False)
     if size > _TASK_BYTES:
@@ -71,13 +73,13 @@ def copy_to_host(sources: Mapping[str, Source], memory: StagingMemory) -> dict[s
     return held
 
 
-def _by_rows(buffer: ShardBuffer, out: Array) -> Iterator[_Copy]:
+def _in_bands(buffer: ShardBuffer, out: Array) -> Iterator[_Copy]:
     if out.nbytes <= _TASK_BYTES:
         yield _Copy(buffer, (...,), out)
         return
-    rows = max(1, len(out) * _TASK_BYTES // out.nbytes)
-    for at in range(0, len(out), rows):
-        yield _Copy(buffer, (slice(at, at + rows),), out[at : at + rows])
+    whole = Box.whole(out.shape)
+    for band in cut_into_bands(whole, _TASK_BYTES // out.itemsize):
+        yield _Copy(buffer, where := band.within(whole), out[where])
 
 
 def _copy_all(copies: Sequence[_Copy]) -> None:
