@@ -2,6 +2,9 @@
 
 import copy
 import os
+import sys
+import tracemalloc
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
@@ -120,13 +123,22 @@ def test_the_staged_copy_is_freed_while_the_future_lives(run, route, fails, stag
 
 
 @routes
-def test_host_staging_holds_one_copy(run, route, staged):
+def test_host_staging_holds_one_copy(run, route):
+    def on_the_heap(size, **_):  # tracemalloc does not see mapped pages.
+        return np.empty(size, np.uint8)
+
     weights = [torch.ones(1 << 20) for _ in range(8)]
-    for _ in range(3):
-        future = ROUTES[route]({"weights": weights, "tied": weights[0]}, run)
-    future.result()
-    assert staged()[:2] == [(32 << 20, False)] * 2
-    assert staged()[2][0] == 32 << 20
+    ROUTES[route](state_of(1), run).result()
+    tracemalloc.start()
+    try:
+        with mock.patch.object(host_copies, "allocate_pages", on_the_heap):
+            for _ in range(3):
+                future = ROUTES[route]({"weights": weights, "tied": weights[0]}, run)
+        future.result()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 32 << 20 <= peak < 40 << 20
 
 
 @pytest.mark.parametrize("tier", [False, True])
@@ -151,6 +163,21 @@ def test_staging_memory_that_is_still_read_is_not_lent_again():
     view[:] = 1
     memory.take(128)[:] = 0
     assert view.all()
+
+
+def in_a_child(_):
+    pages = StagingMemory().take(1 << 20)
+    pages[:] = 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # About a fork beside threads.
+        if not (child := os.fork()):
+            os._exit(int(pages.max()))
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), int(pages.min())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can keep pages from a child")
+def test_a_forked_worker_does_not_share_the_staging_memory(workers):
+    assert workers.run(1, in_a_child, group=False) == [(0, 1)]
 
 
 def test_large_tensors_are_staged_in_parts(run):
